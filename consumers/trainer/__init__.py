@@ -1,0 +1,76 @@
+"""The trainer turns trajectories into steps, and steps into versions."""
+
+import anyio
+import anyio.to_thread
+import structlog
+
+from swe_events.bus import Bus, join_run
+from swe_events.config import Config
+from swe_events.events import BatchChosen, Step, VersionPublished
+from swe_events.rl.episode import Episode
+from swe_events.weights.manifest import Manifest, manifest_key
+
+from .intake import open_intake
+from .journal import Journal, open_journal
+from .state import TrainerState
+
+log = structlog.get_logger(__name__)
+
+
+async def serve(config: Config) -> None:
+    """Train until `config.steps`. Starting afresh and recovering from a crash are the same code."""
+    async with join_run(config, "trainer") as bus:
+        state = await anyio.to_thread.run_sync(TrainerState, config, bus.store, bus.run_id)
+        async with open_journal(bus, config, state) as journal, open_intake(bus, config, state, journal) as intake:
+            await anyio.to_thread.run_sync(state.ensure_first_version)
+            await _announce(bus, journal, state.published)
+            try:
+                while state.step < max(config.steps, len(journal.decisions.batches)):
+                    decision, batch = await intake.next_batch()
+                    with anyio.CancelScope(shield=True):  # A step that has begun is seen through.
+                        await _execute(bus, journal, state, decision, batch)
+                        intake.settle(decision)
+                    if state.checkpoint_is_due():
+                        await anyio.to_thread.run_sync(state.save, intake.positions())
+            except anyio.get_cancelled_exc_class():
+                state.save(intake.positions())
+                raise
+            await anyio.to_thread.run_sync(state.save, intake.positions())
+
+
+async def _execute(
+    bus: Bus, journal: Journal, state: TrainerState, decision: BatchChosen, batch: list[Episode]
+) -> None:
+    """Step, shards, manifest, then the events. After a crash, whatever already exists is left as it is."""
+    result = await anyio.to_thread.run_sync(state.train, decision, batch, journal.staleness(decision.step))
+    manifest = await anyio.to_thread.run_sync(state.publish, decision)
+    if manifest:
+        await _announce(bus, journal, manifest)
+    step = Step(
+        id=f"step-{decision.step}",
+        run_id=bus.run_id,
+        epoch=journal.epoch,
+        step=decision.step,
+        trajectory_ids=decision.trajectory_ids,
+        metrics=result.metrics,
+        skipped=result.skipped,
+        version=decision.version,
+        delta_bytes=manifest.delta_bytes if manifest else None,
+    )
+    await journal.report_once(step)
+    log.info("step", step=step.step, version=step.version, skipped=step.skipped, **dict(step.metrics))
+
+
+async def _announce(bus: Bus, journal: Journal, manifest: Manifest) -> None:
+    await journal.report_once(
+        VersionPublished(
+            id=f"version-{manifest.version}",
+            run_id=bus.run_id,
+            epoch=journal.epoch,
+            version=manifest.version,
+            step=manifest.step,
+            manifest_key=manifest_key(manifest.version),
+            checksum=manifest.checksum,
+            delta_bytes=manifest.delta_bytes,
+        )
+    )

@@ -1,0 +1,84 @@
+"""The trainer's own topics. A decision takes effect only once it has been read back from the log."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio.to_thread
+import structlog
+
+from swe_events.bus import Bus, Reader
+from swe_events.config import Config
+from swe_events.config.changes import changes_on_resume, training_settings
+from swe_events.errors import RunError
+from swe_events.events import Decision, Event, TrainerStarted
+from swe_events.rl.ledger import Decisions
+from swe_events.store import Store
+from swe_events.weights.publishing import Fenced
+
+from .state import TrainerState
+
+log = structlog.get_logger(__name__)
+
+
+class Journal:
+    def __init__(self, bus: Bus, reader: Reader) -> None:
+        self._bus = bus
+        self._reader = reader
+        self._reported: set[str] = set()
+        self.decisions = Decisions()
+        self.epoch = -1
+        self.last_start: TrainerStarted | None = None
+
+    async def catch_up(self) -> None:
+        async for record in self._reader.backlog():
+            if record.event.topic != TrainerStarted.topic:
+                self._reported.add(record.event.id)
+            elif self.decisions.add(record.event) and isinstance(record.event, TrainerStarted):
+                self.last_start = record.event
+
+    async def commit(self, decision: Decision) -> None:
+        """The topic has one partition, so if no newer trainer's start precedes this decision, it stands."""
+        await self._bus.publish(decision)
+        await self.catch_up()
+        if self.decisions.epoch != self.epoch:
+            raise Fenced(f"a newer trainer (epoch {self.decisions.epoch}) has taken over, so leave this one stopped")
+
+    async def report_once(self, event: Event) -> None:
+        if event.id not in self._reported:
+            await self._bus.publish(event)
+            self._reported.add(event.id)
+
+    def staleness(self, step: int) -> dict[int, int]:
+        """By how many steps each version trails the weights that `step` starts from."""
+        earlier = [batch for batch in self.decisions.batches.values() if batch.step < step]
+        return {0: step - 1} | {batch.version: step - 1 - batch.step for batch in earlier if batch.version}
+
+
+@asynccontextmanager
+async def open_journal(bus: Bus, config: Config, state: TrainerState) -> AsyncIterator[Journal]:
+    """Take over the run: from here on, no earlier trainer's decision counts."""
+    async with bus.read("decisions", "steps", "weights") as reader:
+        journal = Journal(bus, reader)
+        await journal.catch_up()
+        settings = training_settings(config)
+        for change in changes_on_resume(journal.last_start.settings if journal.last_start else settings, settings):
+            log.warning("config changed", change=change)
+        if (recorded := len(journal.decisions.batches)) < state.furthest_step:
+            raise RunError(
+                f"the store has reached step {state.furthest_step}, but {bus.topic_name('decisions')} ends at step "
+                f"{recorded}: the log lost its tail or was replaced; restore the broker's data, or start a new run"
+            )
+        journal.epoch = await anyio.to_thread.run_sync(_claim_epoch, bus.store, journal.decisions.epoch + 1)
+        await journal.commit(
+            TrainerStarted(run_id=bus.run_id, epoch=journal.epoch, settings=settings, environment=state.environment())
+        )
+        log.info("took over", epoch=journal.epoch, checkpoint=state.step, recorded=len(journal.decisions.batches))
+        yield journal
+
+
+def _claim_epoch(store: Store, epoch: int) -> int:
+    """Two trainers that start together would read the same last epoch from the log. Only one wins it here."""
+    while not store.put_if_absent(f"epochs/{epoch:08d}", secrets.token_hex(8).encode()):
+        epoch += 1
+    return epoch

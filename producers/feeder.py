@@ -1,0 +1,69 @@
+"""The feeder releases tasks no faster than the trainer can use them. Its only state is the log."""
+
+import structlog
+
+from swe_events.agents.single_turn import sampling_for
+from swe_events.bus import join_run
+from swe_events.config import Config
+from swe_events.events import Assignment, Event, VersionPublished
+from swe_events.rl.ledger import Decisions
+from swe_events.rl.window import groups_to_release
+from swe_events.tasks.splits import TaskSet, load_tasks
+
+log = structlog.get_logger(__name__)
+
+
+class Feeder:
+    def __init__(self, config: Config, tasks: TaskSet, run_id: str) -> None:
+        self._config = config
+        self._tasks = tasks
+        self._run_id = run_id
+        self._decisions = Decisions()
+        self._newest: VersionPublished | None = None
+        self._released: set[int] = set()
+        self._next_group = 0
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, Assignment):
+            self._released.add(event.group)
+        elif isinstance(event, VersionPublished):
+            self._newest = max(event, self._newest or event, key=lambda each: each.version)
+        else:
+            self._decisions.add(event)
+
+    def release(self) -> list[Assignment]:
+        if self._newest is None:
+            return []
+        due = range(self._next_group, groups_to_release(self._config, self._decisions, self._newest.step))
+        self._next_group += len(due)
+        return [self._assign(group, self._newest.version) for group in due if group not in self._released]
+
+    def _assign(self, group: int, min_version: int) -> Assignment:
+        task = self._tasks.for_group(group, self._config.seed)
+        return Assignment(
+            id=f"group-{group}",
+            run_id=self._run_id,
+            group=group,
+            group_size=self._config.sampling.group_size,
+            min_version=min_version,
+            task=task,
+            sampling=sampling_for(self._config, task, group),
+        )
+
+
+async def serve(config: Config) -> None:
+    tasks = load_tasks(config.tasks)
+    async with join_run(config, "feeder") as bus:
+        feeder = Feeder(config, tasks, bus.run_id)
+        async with bus.read("tasks") as earlier:
+            async for record in earlier.backlog():
+                feeder.observe(record.event)
+        async with bus.read("decisions", "weights") as trainer:
+            async for record in trainer.backlog():
+                feeder.observe(record.event)
+            while True:
+                if assignments := feeder.release():
+                    await bus.publish(*assignments)
+                    log.info("released", first=assignments[0].group, last=assignments[-1].group)
+                for record in await trainer.poll():
+                    feeder.observe(record.event)

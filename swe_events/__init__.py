@@ -1,0 +1,1 @@
+"""Asynchronous reinforcement learning for coding agents, over Kafka."""

@@ -1,0 +1,3 @@
+from swe_events.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Playing a task: from a prompt to scored episodes."""

@@ -1,0 +1,7 @@
+"""Kafka, with its retries, deadlines, large payloads and dead letters handled once."""
+
+from swe_events.bus.connection import Bus, join_run, watch_run
+from swe_events.bus.reader import Reader
+from swe_events.bus.records import Position, Record
+
+__all__ = ["Bus", "Position", "Reader", "Record", "join_run", "watch_run"]

@@ -1,0 +1,72 @@
+"""Creating a run's topics so that the broker never deletes any of the log."""
+
+from typing import Any
+
+import anyio
+from aiokafka import TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.errors import NoError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
+
+from swe_events.bus.clients import broker_deadline, kafka_client
+from swe_events.config.settings import KafkaConfig
+from swe_events.errors import RunError
+from swe_events.events.wire import TOPICS
+
+KEEP_FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
+
+
+async def check_reachable(kafka: KafkaConfig) -> None:
+    async with kafka_client(AIOKafkaAdminClient, kafka):
+        pass
+
+
+async def ensure_topics(kafka: KafkaConfig, run_name: str) -> None:
+    async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
+        with broker_deadline(kafka):
+            replicas = kafka.replication_factor or min(3, len((await admin.describe_cluster())["brokers"]))
+            configs = KEEP_FOR_EVER | {"min.insync.replicas": str(min(2, replicas))}
+            # Only tasks are shared out. Each other topic is read whole, and `decisions` must have one order.
+            wanted = [
+                NewTopic(
+                    f"{run_name}.{topic}",
+                    kafka.task_partitions if topic == "tasks" else 1,
+                    replicas,
+                    topic_configs=configs,
+                )
+                for topic in TOPICS
+            ]
+            for name, code, *message in (await admin.create_topics(wanted)).topic_errors:
+                if for_code(code) not in (NoError, TopicAlreadyExistsError):
+                    raise RunError(f"Kafka would not create topic {name}: {for_code(code).__name__} {message}")
+            while not await _retention_is_confirmed(admin, [topic.name for topic in wanted]):
+                await anyio.sleep(0.1)
+
+
+async def partitions_of(kafka: KafkaConfig, topics: list[str]) -> list[Any]:
+    async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
+        with broker_deadline(kafka):
+            # Asking for a topic by name would create it, with default retention, on many brokers.
+            known = {entry["topic"]: entry["partitions"] for entry in await admin.describe_topics()}
+    for topic in topics:
+        if not known.get(topic):
+            raise RunError(f"Kafka at {kafka.bootstrap_servers} has no topic {topic}; is this the run's broker?")
+    return [TopicPartition(topic, entry["partition"]) for topic in topics for entry in known[topic]]
+
+
+async def _retention_is_confirmed(admin: Any, topics: list[str]) -> bool:
+    """Read the settings back, as a topic made by someone else may have the broker's defaults."""
+    resources = [ConfigResource(ConfigResourceType.TOPIC, topic) for topic in topics]
+    for response in await admin.describe_configs(resources):
+        for code, message, _, topic, entries in response.resources:
+            if for_code(code) is UnknownTopicOrPartitionError:
+                return False
+            if code:
+                raise RunError(f"Kafka would not describe topic {topic}: {for_code(code).__name__} {message}")
+            for key, value, *_ in entries:
+                if KEEP_FOR_EVER.get(key, value) != value:
+                    raise RunError(
+                        f"topic {topic} has {key}={value}, so Kafka would delete the run's log; "
+                        f"set it to {KEEP_FOR_EVER[key]}, or choose another name for the run"
+                    )
+    return True

@@ -1,0 +1,25 @@
+"""What may change when a run resumes."""
+
+from swe_events.config.loading import Settings, to_settings
+from swe_events.config.settings import Config
+from swe_events.errors import RunError
+
+_AFFECT_TRAINING = ("seed", "steps", "model.", "tasks.", "sandbox.", "sampling.", "trainer.", "weights.")
+_FIXED = ("name", "seed", "model.name", "model.dtype", "store.url")
+
+
+def training_settings(config: Config) -> Settings:
+    """The keys that go on record in the log. Addresses are not among them."""
+    return {key: value for key, value in to_settings(config).items() if key.startswith(_AFFECT_TRAINING)}
+
+
+def changes_on_resume(before: Settings, after: Settings) -> list[str]:
+    """Describe each change, and refuse those that would make it another run."""
+    changed = [key for key in after if key in before and before[key] != after[key]]
+    for key in changed:
+        if key in _FIXED:
+            raise RunError(
+                f"this run has {key} = {before[key]}, which cannot change to {after[key]}; "
+                "leave it as it was, or start a new run"
+            )
+    return [f"{key}: {before[key]} -> {after[key]}" for key in changed]

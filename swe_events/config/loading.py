@@ -1,0 +1,122 @@
+"""From a TOML file and `--set` overrides to a `Config`, and back.
+
+Between the two, settings are a flat dict of dotted keys, which is easy to merge and compare.
+"""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from swe_events.config.settings import Config
+from swe_events.errors import RunError, first_problem
+from swe_events.files import read_text
+
+MAX_CONFIG_BYTES = 1 << 20
+CONFIG_FILE = "config.toml"
+_PATH_KEYS = ("store.url", "tasks.file", "tasks.import_path", "controller.staging_dir")
+
+Settings = dict[str, Any]
+
+
+def load_config(path: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Read a config file, or the one in a run's folder, and apply `key=value` overrides."""
+    file = None if path is None else config_file(Path(path))
+    return to_config(read_settings(file, overrides), file.parent if file else Path.cwd())
+
+
+def config_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if not (path / CONFIG_FILE).exists():
+        raise RunError(f"{path} holds no run (no {CONFIG_FILE}); start one with: swe-events run --dir {path}")
+    return path / CONFIG_FILE
+
+
+def read_settings(file: Path | None, overrides: Iterable[str] = ()) -> Settings:
+    """The keys that the user gave. Paths start from the file that names them, or the working directory."""
+    settings: Settings = {}
+    if file is not None:
+        try:
+            settings = dict(_flatten(tomllib.loads(read_text(file, MAX_CONFIG_BYTES))))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise RunError(f"{file} is not valid TOML: {error}") from error
+        settings = _anchored(settings, file.parent)
+    settings |= _anchored(dict(map(_parse_override, overrides)), Path.cwd())
+    if "tasks.reward" in settings:
+        settings.setdefault("tasks.import_path", str((file.parent if file else Path.cwd()).resolve()))
+    return settings
+
+
+def to_config(settings: Settings, folder: Path) -> Config:
+    """Validate the settings. Unless they name a store, it lies in `folder`."""
+    known = to_settings(Config())
+    for key in sorted(settings.keys() - known.keys()):
+        raise RunError(f'unknown config key "{key}"; {_suggestion(key, list(known))}')
+    try:
+        return Config.model_validate(_nest({"store.url": str(folder.resolve() / "store")} | settings))
+    except ValidationError as error:
+        raise RunError(f"bad config: {first_problem(error)}") from error
+
+
+def to_settings(config: Config) -> Settings:
+    return dict(_flatten(config.model_dump(mode="json")))
+
+
+def to_toml(config: Config, folder: Path) -> str:
+    """Every key that has a value. Paths inside `folder` are written relative to it, so that it can move."""
+    settings = {key: value for key, value in to_settings(config).items() if value is not None}
+    for key in settings.keys() & _PATH_KEYS:
+        if Path(settings[key]).is_relative_to(folder.resolve()):
+            settings[key] = str(Path(settings[key]).relative_to(folder.resolve()))
+    return tomli_w.dumps(_nest(settings))
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise RunError(f'--set "{override}" has no value; write it as key=value')
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        value = text.strip()
+    return key.strip().lower(), value
+
+
+def _anchored(settings: Settings, folder: Path) -> Settings:
+    anchored = dict(settings)
+    for key in settings.keys() & _PATH_KEYS:
+        location = str(settings[key]).removeprefix("file://")
+        if location and "://" not in location:
+            anchored[key] = str((folder / Path(location).expanduser()).resolve())
+    if name := str(settings.get("model.name", "")):
+        model = folder / Path(name).expanduser()
+        anchored["model.name"] = str(model.resolve()) if model.is_dir() else name
+    return anchored
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    same_leaf = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    inside = [other for other in known if other.startswith(f"{key}.")]
+    close = same_leaf or inside or difflib.get_close_matches(key, known, n=1)
+    return f'did you mean "{close[0]}"?' if close else "docs/configuration.md lists the keys"
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key.lower()}.")
+        else:
+            yield prefix + key.lower(), value
+
+
+def _nest(settings: Settings) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, leaf = key.rpartition(".")
+        (table.setdefault(section, {}) if section else table)[leaf] = value
+    return table

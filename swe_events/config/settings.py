@@ -1,0 +1,201 @@
+"""Every key of the TOML config. The docstrings become docs/configuration.md."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+$"), BeforeValidator(lambda url: str(url).rstrip("/"))]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
+Servers = Annotated[
+    str,
+    Field(pattern=r"^\S+:\d{1,5}$"),
+    BeforeValidator(lambda given: ",".join(given) if isinstance(given, list) else str(given).replace(" ", "")),
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class ModelConfig(Section):
+    name: str = Field("HuggingFaceTB/SmolLM2-135M-Instruct", min_length=1)
+    """A model on the Hugging Face hub, or a folder that holds one."""
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    """The precision of published weights. The trainer's forward pass sees the same rounded values."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """Where the trainer and the local engine compute. `auto` takes CUDA if there is one."""
+
+
+class KafkaConfig(Section):
+    bootstrap_servers: Servers | None = None
+    """`host:port` of your brokers. If unset, `run` starts a broker in the run's folder."""
+    task_partitions: int = Field(16, ge=1, le=10_000)
+    """Partitions of the `tasks` topic, which caps the number of busy rollout workers."""
+    replication_factor: int | None = Field(None, ge=1)
+    """Replicas of each topic. If unset, 3, or the number of brokers if that is smaller."""
+    timeout_s: float = Field(120, gt=0)
+    """How long a service waits for a broker that went away."""
+    max_poll_interval_s: float = Field(300, ge=1)
+    """A worker that does not poll for this long loses its tasks. Workers poll while they work."""
+    maven_mirror: str | None = None
+    """Where `run` gets Kafka's jars. If unset, the mirror in `~/.m2/settings.xml`, or Maven Central."""
+
+
+class StoreConfig(Section):
+    url: str = Field("store", min_length=1)
+    """The folder that holds weights, checkpoints and large payloads."""
+
+
+class TasksConfig(Section):
+    file: Path | None = None
+    """A JSONL file of tasks. If unset, the built-in set."""
+    held_out_share: float = Field(0.1, ge=0, lt=1)
+    """The share of a file's tasks kept for evaluation, if none of them names its `split`."""
+    reward: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
+    """`module:function`, called as `function(task, completion)`. If unset, passing the tests earns 1."""
+    import_path: Path | None = None
+    """Where to look for the reward's module, besides the working directory. If unset, the config's folder."""
+    reward_timeout_s: float = Field(300, gt=0)
+    """An episode is dropped if your reward function takes longer than this."""
+
+
+class SandboxConfig(Section):
+    backend: Literal["auto", "landlock", "bubblewrap"] = "auto"
+    """How model-written code is isolated. `auto` takes the first of the two that passes a self-test."""
+    cpu_s: int = Field(2, ge=1, le=3600)
+    """CPU time for one answer and its tests. Wall time is capped at five times this."""
+    memory_mb: int = Field(512, ge=64)
+    """Address space for one answer and its tests."""
+
+
+class SamplingConfig(Section):
+    group_size: int = Field(8, ge=1, le=1024)
+    """Episodes sampled for each task."""
+    temperature: float = Field(1.0, ge=0.01)
+    """Logits are divided by this, in the engine and in the trainer."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """Only the likeliest tokens that hold this much probability are sampled."""
+    top_k: int = Field(1024, ge=1, le=4096)
+    """The largest keep-set. Always sent, as SGLang returns keep-sets only with one."""
+    max_new_tokens: int = Field(256, ge=1)
+    """The longest completion. A task may set a lower limit."""
+
+
+class TrainerConfig(Section):
+    batch_groups: int = Field(8, ge=1)
+    """Groups in one step."""
+    learning_rate: float = Field(2e-5, ge=0)
+    """AdamW's learning rate."""
+    warmup_steps: int = Field(3, ge=0)
+    """Steps over which the learning rate rises linearly."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(1, gt=0)
+    """Gradients are scaled down to this norm."""
+    max_ratio: float = Field(2, ge=1)
+    """Each token's importance ratio is truncated to this."""
+    micro_batch_tokens: int = Field(1024, ge=1)
+    """Tokens in one forward pass, counting shared prefixes once. A longer episode goes alone."""
+    max_staleness: int = Field(2, ge=0)
+    """The most steps by which a token's weights may trail the trainer's. 0 makes the loop synchronous."""
+    straggler_wait_s: float = Field(300, ge=0)
+    """How long a step waits for a group about to expire before it takes a later group instead."""
+    incomplete_timeout_s: float = Field(120, gt=0)
+    """A group is dropped and replaced if part of it arrived this long ago and the rest has not."""
+    group_timeout_s: float = Field(3600, gt=0)
+    """A group is dropped and replaced if the trainer has needed it for this long."""
+    checkpoint_every_s: float = Field(120, ge=0)
+    """Time between checkpoints. After a crash, later steps are executed again from the log."""
+    keep_checkpoints: int = Field(1, ge=1)
+    """How many of the newest checkpoints stay in the store."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads. If unset, all cores; `run` splits them between trainer and engine."""
+
+
+class WeightsConfig(Section):
+    publish_every: int = Field(1, ge=1)
+    """Steps between versions. At most `trainer.max_staleness` + 1."""
+    snapshot_every: int = Field(100, ge=1)
+    """Every this many versions the full weights are stored beside the delta, which bounds catch-up."""
+
+
+class EngineConfig(Section):
+    urls: list[Url] = Field([], max_length=10_000)
+    """Engines that you start yourself. If empty, the local engine at `host` and `port`."""
+    host: str = "127.0.0.1"
+    """The address the local engine binds."""
+    port: int = Field(30000, ge=1, le=65535)
+    """The local engine's port. `run` picks a free one unless you set this."""
+    timeout_s: float = Field(600, gt=0)
+    """How long one request may take, and how long services wait for an engine before they exit."""
+    max_running_requests: int = Field(256, ge=1)
+    """Requests that the local engine decodes at once."""
+    max_total_tokens: int = Field(32_768, ge=1)
+    """KV cache slots that the local engine may fill."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads. If unset, all cores; `run` splits them between trainer and engine."""
+
+    @property
+    def addresses(self) -> list[str]:
+        return self.urls or [f"http://{'127.0.0.1' if self.host == '0.0.0.0' else self.host}:{self.port}"]
+
+
+class RolloutConfig(Section):
+    concurrent_groups: int = Field(32, ge=1)
+    """Groups that one worker samples at once."""
+
+
+class ControllerConfig(Section):
+    cluster: Name = "local"
+    """This cluster's name in `status` events."""
+    poll_s: float = Field(2, gt=0)
+    """How often the store and the engines are checked when no event arrives."""
+    staging_dir: Path | None = None
+    """Holds the host copy of the weights, which engines must be able to read. If unset, a temporary folder."""
+    audit_every: int = Field(25, ge=1)
+    """Every this many versions, and after each full load, an engine's own checksums are compared with ours."""
+
+
+class EvalConfig(Section):
+    samples: int = Field(4, ge=0, le=1024)
+    """Episodes sampled for each held-out task, beside one greedy episode. 0 makes `run` skip evaluation."""
+
+
+class Config(Section):
+    config_version: Literal[1] = 1
+    """The version of this file's format."""
+    name: Name | None = None
+    """Topics are called `<name>.<topic>`. If unset, the folder's name on a local broker, else the run's id."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the order of tasks and the sampling noise."""
+    steps: int = Field(60, ge=1)
+    """Optimiser steps in the whole run. Raise it to continue a finished run."""
+    model: ModelConfig = ModelConfig()
+    kafka: KafkaConfig = KafkaConfig()
+    store: StoreConfig = StoreConfig()
+    tasks: TasksConfig = TasksConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    weights: WeightsConfig = WeightsConfig()
+    engine: EngineConfig = EngineConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    controller: ControllerConfig = ControllerConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @model_validator(mode="after")
+    def _staleness_bound_is_reachable(self) -> Self:
+        needed = self.weights.publish_every - 1
+        if self.trainer.max_staleness < needed:
+            raise ValueError(
+                f"weights.publish_every = {self.weights.publish_every} leaves tokens up to {needed} steps stale, "
+                f"over trainer.max_staleness = {self.trainer.max_staleness}; raise the bound or publish more often"
+            )
+        return self

@@ -1,0 +1,18 @@
+"""The bearer token that guards an engine's pause and weight routes."""
+
+import os
+import secrets
+
+from swe_events.files import cache_folder
+from swe_events.store.folder import FolderStore
+
+
+def admin_key() -> str:
+    """`SGLANG_ADMIN_API_KEY`, or else a private key that this user's processes on this machine share."""
+    if key := os.environ.get("SGLANG_ADMIN_API_KEY"):
+        return key
+    folder = cache_folder() / "secrets"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    vault = FolderStore(folder)
+    vault.put_if_absent("admin-key", secrets.token_hex(24).encode())
+    return vault.get("admin-key").decode()

@@ -1,0 +1,1 @@
+"""The local engine: a `transformers` model behind SGLang's HTTP routes."""

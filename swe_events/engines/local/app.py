@@ -1,0 +1,86 @@
+"""The local engine as an ASGI application."""
+
+import secrets
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from swe_events.config import Config
+from swe_events.engines.local.control_routes import Abort, ControlRoutes
+from swe_events.engines.local.decoder import Decoder
+from swe_events.engines.local.generate_route import GenerateRoute, json_response
+from swe_events.engines.local.parameters import Parameters
+from swe_events.engines.local.scheduler import Scheduler
+from swe_events.errors import RunError, first_problem, one_line
+from swe_events.models.policy import context_length, load_policy
+from swe_events.models.text import Tokenizer
+
+MAX_BODY_BYTES = 64 << 20
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+@contextmanager
+def engine_app(config: Config, folder: Path, admin_key: str, version: str = "default") -> Iterator[Starlette]:
+    model, tokenizer = load_policy(folder, config.model.device), Tokenizer(folder)
+    scheduler = Scheduler(Decoder(model, tokenizer, config.engine), version)
+    generate = GenerateRoute(scheduler, tokenizer, min(context_length(model), config.engine.max_total_tokens))
+    control = ControlRoutes(scheduler, Parameters(model))
+
+    async def model_info(_: Request) -> Response:
+        return json_response({"model_path": str(folder), "weight_version": scheduler.version, "is_generation": True})
+
+    async def ready(_: Request) -> Response:
+        return Response(status_code=503 if scheduler.paused else 200)
+
+    async def flush_cache(_: Request) -> Response:
+        if scheduler.decoder.holds_kv:
+            return PlainTextResponse("Flush cache failed.", 400)
+        return PlainTextResponse("Cache flushed.")
+
+    async def abort(request: Request) -> Response:
+        body = Abort.model_validate_json(await request.body())
+        await scheduler.call(lambda: control.abort(body))
+        return Response()
+
+    def guarded(kind: type[BaseModel], action: Callable[[Any], Any]) -> Handler:
+        async def handle(request: Request) -> Response:
+            offered = request.headers.get("authorization", "").encode()
+            if not secrets.compare_digest(offered, f"Bearer {admin_key}".encode()):
+                return json_response({"error": "Unauthorized"}, 401)
+            body = kind.model_validate_json(await request.body() or b"{}")
+            try:
+                return json_response(await scheduler.call(lambda: action(body)))
+            except (ValueError, RunError, OSError) as error:
+                return json_response({"success": False, "message": one_line(error)}, 400)
+
+        return handle
+
+    routes = [
+        Route("/generate", generate.handle, methods=["POST"]),
+        Route("/model_info", model_info),
+        *(Route(path, ready) for path in ("/ready", "/health", "/health_generate")),
+        Route("/flush_cache", flush_cache, methods=["GET", "POST"]),
+        Route("/abort_request", abort, methods=["POST"]),
+        *(Route(path, guarded(*entry), methods=["POST"]) for path, entry in control.guarded().items()),
+    ]
+    thread = threading.Thread(target=scheduler.run, name="scheduler", daemon=True)
+    thread.start()
+    try:
+        yield Starlette(routes=routes, exception_handlers={ValueError: _bad_request}, max_body_size=MAX_BODY_BYTES)
+    finally:
+        scheduler.stop()
+        thread.join()
+
+
+async def _bad_request(_: Request, error: Exception) -> Response:
+    message = first_problem(error) if isinstance(error, ValidationError) else str(error)
+    return json_response({"error": {"message": message}}, 400)

@@ -1,0 +1,49 @@
+"""The wire contract: one type for each kind of record. `schemas/` is generated from these."""
+
+from swe_events.events.envelope import Event
+from swe_events.events.episodes import (
+    Assignment,
+    Costs,
+    Failure,
+    Sampling,
+    Segment,
+    Trajectory,
+    Verdict,
+    VersionSpan,
+)
+from swe_events.events.masks import KeepSets, Masks
+from swe_events.events.operations import DeadLetter, EngineStatus
+from swe_events.events.training import (
+    BatchChosen,
+    Decision,
+    Dropped,
+    Metrics,
+    Step,
+    StepSettings,
+    TrainerStarted,
+    VersionPublished,
+)
+
+__all__ = [
+    "Assignment",
+    "BatchChosen",
+    "Costs",
+    "DeadLetter",
+    "Decision",
+    "Dropped",
+    "EngineStatus",
+    "Event",
+    "Failure",
+    "KeepSets",
+    "Masks",
+    "Metrics",
+    "Sampling",
+    "Segment",
+    "Step",
+    "StepSettings",
+    "TrainerStarted",
+    "Trajectory",
+    "Verdict",
+    "VersionPublished",
+    "VersionSpan",
+]

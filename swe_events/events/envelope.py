@@ -1,0 +1,25 @@
+"""What every event carries."""
+
+import secrets
+from datetime import UTC, datetime
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Part(BaseModel):
+    """Unknown fields are ignored, so that a later release can add some."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Event(Part):
+    topic: ClassVar[str]
+
+    schema_version: Literal[1] = 1
+    id: str = Field(default_factory=lambda: secrets.token_hex(8), max_length=200)
+    """Unique in the run. A record that is sent twice has the same id both times."""
+    run_id: str = Field(max_length=200)
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))

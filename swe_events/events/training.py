@@ -1,0 +1,119 @@
+"""Events from the trainer: what it decided, what a step did, and which versions exist."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from swe_events.events.envelope import Count, Event, Part
+
+
+class StepSettings(Part):
+    """Everything besides the batch and the trainer's state that decides a step's result."""
+
+    learning_rate: float
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float
+    max_grad_norm: float
+    max_ratio: float
+    micro_batch_tokens: int
+
+
+class TrainerStarted(Event):
+    """A trainer took over. From here on, readers ignore decisions of older epochs."""
+
+    topic = "decisions"
+
+    kind: Literal["start"] = "start"
+    epoch: Count
+    settings: dict[str, Any]
+    """The config keys that affect training, so that a change on resume is on record."""
+    environment: dict[str, str]
+    """What bit-exact arithmetic depends on: library versions, device and threads."""
+
+
+class BatchChosen(Event):
+    """The commit point of a step. After a crash, recorded batches are executed again."""
+
+    topic = "decisions"
+
+    kind: Literal["batch"] = "batch"
+    epoch: Count
+    step: int = Field(ge=1)
+    groups: list[Count]
+    trajectory_ids: list[str]
+    """In the order they are trained."""
+    settings: StepSettings
+    version: Count | None
+    """The version that this step publishes, if any."""
+
+
+class Dropped(Event):
+    """Trajectories that will never be trained."""
+
+    topic = "decisions"
+
+    kind: Literal["drop"] = "drop"
+    epoch: Count
+    group: Count
+    trajectory_ids: list[str]
+    reason: str
+    """`superseded`, `stale`, `incomplete`, `timeout`, `invalid`, or the reason of a trajectory's failure."""
+    detail: str = ""
+    replace: bool
+    """The whole group is given up, so the feeder releases another."""
+
+
+Decision = TrainerStarted | BatchChosen | Dropped
+
+
+class Metrics(Part):
+    reward: float
+    """Mean over the batch's episodes."""
+    entropy: float
+    """Mean negative log-prob of all sampled tokens, which estimates the sampler's entropy."""
+    kl_mismatch: float | None
+    """KL(engine, trainer) for a scored token, estimated as the mean of r - 1 - log r. Null if not finite."""
+    max_log_ratio: float | None
+    """The largest gap between the trainer's and the engine's log-prob of a scored token."""
+    staleness: float
+    """Mean steps by which a token's weights trailed the trainer's."""
+    max_staleness: Count
+    loss: float | None
+    grad_norm: float | None
+    """Before clipping."""
+    sampled_tokens: Count
+    scored_tokens: Count
+    """Those the trainer ran. Episodes with zero advantage are left out, unless all have it."""
+    mean_keep_set: float
+    train_s: float
+
+
+class Step(Event):
+    """What one optimiser step consumed, and how it went."""
+
+    topic = "steps"
+
+    epoch: Count
+    step: int = Field(ge=1)
+    trajectory_ids: list[str]
+    metrics: Metrics
+    skipped: str | None = None
+    """Why the weights were left as they were, if they were."""
+    version: Count | None = None
+    delta_bytes: Count | None = None
+
+
+class VersionPublished(Event):
+    """The doorbell: a new version's manifest is in the store."""
+
+    topic = "weights"
+
+    epoch: Count
+    version: Count
+    step: Count
+    manifest_key: str
+    checksum: str
+    """Of the weights."""
+    delta_bytes: Count | None
+    """Null for version 0, which is only a snapshot."""

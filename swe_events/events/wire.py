@@ -1,0 +1,60 @@
+"""Events to Kafka values and CloudEvents headers, and back."""
+
+from typing import Annotated, Any
+
+import orjson
+from pydantic import Field, TypeAdapter, ValidationError
+
+from swe_events.errors import first_problem
+from swe_events.events.envelope import Event
+from swe_events.events.episodes import Assignment, Trajectory
+from swe_events.events.masks import Masks
+from swe_events.events.operations import DeadLetter, EngineStatus
+from swe_events.events.training import Decision, Step, VersionPublished
+
+JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
+    "tasks": TypeAdapter(Assignment),
+    "trajectories": TypeAdapter(Trajectory),
+    "steps": TypeAdapter(Step),
+    "decisions": TypeAdapter(Annotated[Decision, Field(discriminator="kind")]),
+    "weights": TypeAdapter(VersionPublished),
+    "status": TypeAdapter(EngineStatus),
+    "dead-letters": TypeAdapter(DeadLetter),
+}
+TOPICS = (*JSON_TOPICS, Masks.topic)
+
+
+def encode(event: Event) -> bytes:
+    return event.to_bytes() if isinstance(event, Masks) else orjson.dumps(event.model_dump(mode="json"))
+
+
+def decode(topic: str, value: bytes) -> Event:
+    """Raises ValueError, with a one-line reason, for anything but a valid event of this topic."""
+    try:
+        if topic == Masks.topic:
+            return Masks.from_bytes(value)
+        event: Event = JSON_TOPICS[topic].validate_python(orjson.loads(value))
+    except ValidationError as error:
+        raise ValueError(first_problem(error)) from error
+    except orjson.JSONDecodeError as error:
+        raise ValueError(f"not JSON: {error}") from error
+    return event
+
+
+def headers(event: Event) -> dict[str, str]:
+    return {
+        "ce_specversion": "1.0",
+        "ce_id": event.id,
+        "ce_source": f"/swe-events/{event.run_id}",
+        "ce_type": f"swe-events.{event.topic}.v{event.schema_version}",
+        "ce_time": event.time.isoformat(),
+        "content-type": "application/octet-stream" if isinstance(event, Masks) else "application/json",
+    }
+
+
+def to_json(event: Event) -> dict[str, Any]:
+    """Any event as plain JSON data, binary ones included."""
+    if isinstance(event, Masks):
+        header = event.model_dump(mode="json", exclude={"keep_sets"})
+        return header | {"hash": event.keep_sets.hash, "keep_sets": event.keep_sets.to_lists()}
+    return event.model_dump(mode="json")

@@ -1,0 +1,54 @@
+"""Reading files as people save them, and writing files that are whole or absent."""
+
+import codecs
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from swe_events.errors import RunError
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """Decode UTF-8 or UTF-16, with any line ending, to text with plain newlines."""
+    try:
+        with path.open("rb") as file:
+            data = b"" if os.fstat(file.fileno()).st_size > max_bytes else file.read(max_bytes + 1)
+            if max(len(data), os.fstat(file.fileno()).st_size) > max_bytes:
+                raise RunError(f"{path} is larger than the limit of {max_bytes:,} bytes")
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}; check the path") from error
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RunError(f"{path} line {line}: not UTF-8 text; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, for a file or a folder, that becomes `path` only if the block succeeds."""
+    path = path.absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_or_absent(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    """Where downloads shared by all runs are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "swe-events"

@@ -1,0 +1,27 @@
+"""The top-p-replayed, importance-weighted policy gradient."""
+
+from torch import Tensor
+
+
+def replayed_log_probs(kept_logits: Tensor, sampled: Tensor) -> Tensor:
+    """Log-probability of each sampled token among the tokens that the sampler kept.
+
+    kept_logits: [tokens, keep], after temperature, padded with -inf. sampled: [tokens], an index into keep.
+    """
+    return kept_logits.log_softmax(-1).gather(-1, sampled[:, None]).squeeze(-1)
+
+
+def truncated_importance_loss(
+    log_probs: Tensor, engine_log_probs: Tensor, advantages: Tensor, max_ratio: float
+) -> Tensor:
+    """The sum over tokens of a loss whose gradient is -min(ratio, max_ratio) * advantage * grad(log-prob).
+
+    All tensors: [tokens]. The ratio corrects for stale weights; truncating it bounds the variance.
+    """
+    ratios = (log_probs.detach() - engine_log_probs).exp().clamp(max=max_ratio)
+    return -(ratios * advantages * log_probs).sum()
+
+
+def kl_mismatch(log_ratios: Tensor) -> Tensor:
+    """Estimates KL(engine, trainer) from the engine's samples. Unlike the mean log-ratio, it is never negative."""
+    return (log_ratios.expm1() - log_ratios).mean()

@@ -1,0 +1,76 @@
+"""A store in a folder, on a local disk or a shared file system."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from swe_events.store.interface import MissingObject, checked_key
+
+
+class FolderStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.url = str(root)
+
+    def get(self, key: str) -> bytes:
+        try:
+            return self._path(key).read_bytes()
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
+            raise MissingObject(f"{key} is not in the store at {self.url}") from error
+
+    def size(self, key: str) -> int | None:
+        path = self._path(key)
+        return path.stat().st_size if path.is_file() else None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._written_beside(key, data) as scratch:
+            scratch.replace(self._path(key))
+
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        with self._written_beside(key, data) as scratch:
+            try:
+                # Unlike a rename, a link fails if its target exists.
+                self._path(key).hardlink_to(scratch)
+            except FileExistsError:
+                return self.get(key) == data
+        return True
+
+    def keys(self, folder: str) -> list[str]:
+        found = (path for path in self._path(folder).rglob("[!.]*") if path.is_file())
+        return sorted(path.relative_to(self._root).as_posix() for path in found)
+
+    def delete(self, key: str) -> None:
+        path = self._path(key)
+        path.unlink(missing_ok=True)
+        if path.parent != self._root:
+            with suppress(OSError):
+                path.parent.rmdir()
+
+    def _path(self, key: str) -> Path:
+        return self._root / checked_key(key)
+
+    @contextmanager
+    def _written_beside(self, key: str, data: bytes) -> Iterator[Path]:
+        folder = self._path(key).parent
+        is_new_folder = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = folder / f".{secrets.token_hex(8)}.partial"
+        try:
+            scratch.write_bytes(data)
+            _flush(scratch)
+            yield scratch
+            _flush(folder)
+            if is_new_folder:
+                _flush(folder.parent)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

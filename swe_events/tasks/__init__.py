@@ -1,0 +1,1 @@
+"""Tasks, where they come from, and how an answer to one is scored."""

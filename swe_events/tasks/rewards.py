@@ -1,0 +1,92 @@
+"""From a completion to a reward. A failure of ours, or of a user's grader, is never a reward."""
+
+import importlib
+import inspect
+import numbers
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from swe_events.config import Config
+from swe_events.config.settings import TasksConfig
+from swe_events.errors import RunError, one_line
+from swe_events.events import Failure, Verdict
+from swe_events.tasks.grading import run_tests
+from swe_events.tasks.sandbox import Sandbox, SandboxError, open_sandbox
+from swe_events.tasks.task import Task
+
+SANDBOX_TRIES = 3
+MAX_REWARD = 1e9
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None
+    verdict: Verdict | None = None
+    failure: Failure | None = None
+
+
+Grader = Callable[[Task, str, bool], Awaitable[Score]]
+"""Takes a task, a completion, and whether the length limit cut that off."""
+
+
+@asynccontextmanager
+async def open_grader(config: Config) -> AsyncIterator[Grader]:
+    if config.tasks.reward:
+        function = _import_reward(config.tasks.reward, config.tasks.import_path)
+        yield partial(_score_by_function, function, config.tasks)
+    else:
+        async with open_sandbox(config.sandbox) as sandbox:
+            yield partial(_score_by_tests, sandbox)
+
+
+async def _score_by_tests(sandbox: Sandbox, task: Task, completion: str, cut_off: bool) -> Score:
+    if cut_off:
+        return Score(0.0, Verdict(passed=False, detail="cut off at the length limit"))
+    for _ in range(SANDBOX_TRIES):
+        try:
+            verdict = await run_tests(task, completion, sandbox)
+        except SandboxError as error:
+            detail = str(error)
+        else:
+            return Score(float(verdict.passed), verdict)
+    return Score(None, failure=Failure(reason="sandbox_error", detail=detail))
+
+
+async def _score_by_function(
+    function: Callable[..., Any], config: TasksConfig, task: Task, completion: str, _cut_off: bool
+) -> Score:
+    try:
+        with anyio.fail_after(config.reward_timeout_s):
+            fields = task.model_dump(mode="json")
+            reward = await anyio.to_thread.run_sync(function, fields, completion, abandon_on_cancel=True)
+            if inspect.isawaitable(reward):
+                reward = await reward
+        reward = reward.item() if hasattr(reward, "item") else reward  # numpy and torch scalars
+    except (Exception, SystemExit) as error:
+        return Score(None, failure=Failure(reason="reward_error", detail=f"{config.reward}: {one_line(error)}"))
+    if not isinstance(reward, numbers.Real) or not abs(reward) <= MAX_REWARD:
+        detail = f"{config.reward} returned {reward!r:.100}, not a number within ±{MAX_REWARD:g}"
+        return Score(None, failure=Failure(reason="reward_error", detail=detail))
+    return Score(float(reward), Verdict(passed=float(reward) >= 1))
+
+
+def _import_reward(name: str, import_path: Path | None) -> Callable[..., Any]:
+    module, _, attribute = name.partition(":")
+    sys.path += [str(folder) for folder in (import_path, Path.cwd()) if folder and str(folder) not in sys.path]
+    try:
+        function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
+        inspect.signature(function).bind("task", "completion")
+    except Exception as error:
+        raise RunError(
+            f"cannot use tasks.reward {name} ({one_line(error)}); "
+            f"define {attribute}(task, completion) in {module}.py, beside the config"
+        ) from error
+    return function

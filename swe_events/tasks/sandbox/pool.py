@@ -1,0 +1,156 @@
+"""The trusted side of the sandbox: a few warm fork servers, started, tested and replaced from here."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from swe_events.config.settings import SandboxConfig
+from swe_events.errors import RunError, one_line
+
+_HERE = Path(__file__).parent.resolve()
+_PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+_LIBRARIES = [
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache"),
+    str(Path(sys.base_prefix, "lib").resolve()),
+    str(Path(os.__file__).parent.resolve()),
+]
+_WALL_TIME_FACTOR = 5
+_MAX_REPLY_BYTES = 16 << 20
+
+_SELF_TEST = """
+import os, socket
+def main(secret):
+    open("scratch", "w").write("the work folder is writable")
+    escapes = {"read": lambda: open(secret), "network": socket.socket, "fork": lambda: os.fork() or os._exit(0)}
+    for name, escape in escapes.items():
+        try:
+            escape()
+        except OSError:
+            continue
+        return name
+    return "confined"
+"""
+
+
+class SandboxError(Exception):
+    """The sandbox failed, through no fault of the code in it."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: str
+    """What the program's `main` returned. The program controls it, so it is not to be trusted."""
+    limit: str | None
+    """`time`, `output` or `disk`, if the program was stopped for exceeding it."""
+
+
+class Sandbox:
+    def __init__(self, config: SandboxConfig, backend: str, scratch: Path) -> None:
+        self.backend = backend
+        self._config = config
+        self._scratch = scratch
+        self._slots = anyio.Semaphore(min(len(os.sched_getaffinity(0)), 16))
+        self._idle: list[Process] = []
+
+    async def run(self, source: str, argument: Any) -> Outcome:
+        """Execute `source` in a fresh, confined process and call its `main(argument)`, which returns text."""
+        wall_s = self._config.cpu_s * _WALL_TIME_FACTOR
+        limits = {"cpu_s": self._config.cpu_s, "wall_s": wall_s, "memory_bytes": self._config.memory_mb << 20}
+        async with self._slots:
+            server = self._idle.pop() if self._idle else await self._start_server()
+            try:
+                with anyio.fail_after(wall_s + 30):
+                    reply = await _exchange(server, {"source": source, "argument": argument, **limits})
+            except BaseException as error:
+                complaint = await _stop(server)
+                if not isinstance(error, Exception):
+                    raise
+                raise SandboxError(complaint or f"its server stopped ({one_line(error)})") from error
+            self._idle.append(server)
+        if "error" in reply:
+            raise SandboxError(reply["error"])
+        return Outcome(reply["output"], reply["limit"])
+
+    async def close(self) -> None:
+        while self._idle:
+            await _stop(self._idle.pop())
+
+    async def _start_server(self) -> Process:
+        server = [str(_PYTHON), "-S", "-s", "-B", str(_HERE / "fork_server.py")]
+        if self.backend == "landlock":
+            command = [*server, str(self._scratch), *_LIBRARIES]
+        else:
+            command = [*_bubblewrap(), *server, "/work"]
+        try:
+            environment = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
+            return await anyio.open_process(command, env=environment, cwd="/", start_new_session=True)
+        except OSError as error:
+            raise SandboxError(one_line(error)) from error
+
+
+@asynccontextmanager
+async def open_sandbox(config: SandboxConfig) -> AsyncIterator[Sandbox]:
+    """Yield the first back end that proves it confines a program. There is no unconfined fallback."""
+    problems = []
+    with tempfile.TemporaryDirectory(prefix="swe-events-sandbox-", ignore_cleanup_errors=True) as scratch:
+        secret = Path(scratch, "secret")
+        secret.touch()
+        for backend in ["landlock", "bubblewrap"] if config.backend == "auto" else [config.backend]:
+            sandbox = Sandbox(config, backend, Path(scratch))
+            try:
+                try:
+                    result = (await sandbox.run(_SELF_TEST, str(secret))).output
+                    problem = "" if result == "confined" else f"failed the self-test at {result or 'its start'}"
+                except SandboxError as error:
+                    problem = str(error)
+                if not problem:
+                    yield sandbox
+                    return
+                problems.append(f"{backend}: {problem}")
+            finally:
+                await sandbox.close()
+    raise RunError(
+        f"the sandbox cannot start ({'; '.join(problems)}); "
+        "use Linux 6.2 or later with Landlock, or install bubblewrap and allow user namespaces"
+    )
+
+
+def _bubblewrap() -> list[str]:
+    if (bwrap := shutil.which("bwrap")) is None:
+        raise SandboxError("bwrap is not installed")
+    mounts = [word for path in (*_LIBRARIES, str(_PYTHON), str(_HERE)) for word in ("--ro-bind-try", path, path)]
+    return [
+        *(bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", *mounts),
+        *("--dev", "/dev", "--remount-ro", "/dev", "--size", str(64 << 20), "--tmpfs", "/work", "--remount-ro", "/"),
+    ]
+
+
+async def _exchange(server: Process, job: dict[str, Any]) -> Any:
+    assert server.stdin and server.stdout
+    await server.stdin.send(json.dumps(job).encode() + b"\n")
+    return json.loads(await BufferedByteReceiveStream(server.stdout).receive_until(b"\n", _MAX_REPLY_BYTES))
+
+
+async def _stop(server: Process) -> str:
+    """Kill a server, and return the last line it complained with."""
+    assert server.stderr
+    complaint = b""
+    with anyio.move_on_after(5, shield=True):
+        with suppress(ProcessLookupError, subprocess.SubprocessError):
+            server.kill()
+        with suppress(anyio.EndOfStream):
+            complaint = await server.stderr.receive()
+        await server.aclose()
+    return complaint.decode(errors="replace").strip().rpartition("\n")[2]

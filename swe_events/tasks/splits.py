@@ -1,0 +1,57 @@
+"""A run's tasks: which are trained on, in what order, and which are kept for evaluation."""
+
+import functools
+import math
+import random
+from dataclasses import dataclass
+
+import xxhash
+
+from swe_events.config.settings import TasksConfig
+from swe_events.errors import RunError
+from swe_events.tasks.builtin import builtin_tasks
+from swe_events.tasks.jsonl import read_tasks
+from swe_events.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    train: list[Task]
+    held_out: list[Task]
+    unseen: list[Task]
+    """Held out too, but of kinds that training never shows."""
+
+    def for_group(self, group: int, seed: int) -> Task:
+        """Each pass over the training tasks has its own order, so any process can work out any group's task."""
+        lap, place = divmod(group, len(self.train))
+        return self.train[_order(len(self.train), seed, lap)[place]]
+
+
+def load_tasks(config: TasksConfig) -> TaskSet:
+    tasks = read_tasks(config.file, need_tests=config.reward is None) if config.file else builtin_tasks()
+    if all(task.split is None for task in tasks):
+        tasks = _hold_out(tasks, config.held_out_share)
+    task_set = TaskSet(
+        train=[task for task in tasks if task.split in ("train", None)],
+        held_out=[task for task in tasks if task.split == "held_out"],
+        unseen=[task for task in tasks if task.split == "unseen"],
+    )
+    if not task_set.train:
+        raise RunError(f'every task in {config.file} is held out; give some of them "split": "train"')
+    return task_set
+
+
+def _hold_out(tasks: list[Task], share: float) -> list[Task]:
+    """Choose by the prompt's hash, so that the file's order is irrelevant and twins land on the same side."""
+    hashes = [xxhash.xxh3_64_intdigest(repr(task.prompt).encode()) for task in tasks]
+    distinct = sorted(set(hashes))
+    chosen = set(distinct[: min(math.ceil(share * len(distinct)), len(distinct) - 1)])
+    return [
+        task.model_copy(update={"split": "held_out"}) if digest in chosen else task
+        for task, digest in zip(tasks, hashes, strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=2)
+def _order(count: int, seed: int, lap: int) -> list[int]:
+    return random.Random(f"{seed}-{lap}").sample(range(count), count)

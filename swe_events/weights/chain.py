@@ -1,0 +1,127 @@
+"""Reading the chain of versions: which exist, how to get from one to another, and applying each link."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from swe_events.errors import RunError
+from swe_events.store import MissingObject, Store
+from swe_events.store.documents import read_document
+from swe_events.weights.frames import Applied, Frame, apply_frames, parse_frames
+from swe_events.weights.manifest import SHARD_MAGIC, Blob, Manifest, Shard, Snapshot, manifest_key
+from swe_events.weights.tensor_file import WEIGHTS_FILE, create_tensor_file
+from swe_events.weights.tensors import BadWeights, Weights, combine_digests
+
+Fetch = Callable[[Blob], bytes]
+"""Returns an object's bytes, verified."""
+
+
+def fetch_from(store: Store) -> Fetch:
+    def fetch(blob: Blob) -> bytes:
+        if (size := store.size(blob.key) or 0) > blob.size:
+            raise BadWeights(f"{blob.key} is corrupt: {size:,} bytes, not {blob.size:,}")
+        return blob.verified(store.get(blob.key))
+
+    return fetch
+
+
+def latest_version(store: Store, known: int | None = None) -> int | None:
+    """Versions have no gaps, so a caller that knows one need not list them all."""
+    if known is None:
+        keys = store.keys("manifests")
+        return max((int(Path(key).stem) for key in keys if Path(key).stem.isdecimal()), default=None)
+    while store.size(manifest_key(known + 1)) is not None:
+        known += 1
+    return known
+
+
+def read_manifest(store: Store, version: int | None = None) -> Manifest:
+    """By default, the newest."""
+    if version is None and (version := latest_version(store)) is None:
+        raise RunError(f"no version has been published in {store.url} yet; let the trainer start")
+    try:
+        manifest = read_document(store, manifest_key(version), Manifest)
+    except MissingObject as error:
+        raise MissingObject(f"there is no version {version}; the newest is {latest_version(store)}") from error
+    if manifest.version != version:
+        raise BadWeights(f"{manifest_key(version)} is out of order: it describes version {manifest.version}")
+    return manifest
+
+
+def path_to(store: Store, target: int, current: int | None = None) -> list[Manifest]:
+    """The manifests to apply, in order. The first is to be loaded as a snapshot unless it follows `current`.
+
+    A replica that has missed a whole snapshot interval starts over from the newest snapshot.
+    """
+    path: list[Manifest] = []
+    newest_snapshot = None
+    for version in range(target, -1 if current is None else current, -1):
+        path.insert(0, read_manifest(store, version))
+        if path[0].snapshot:
+            if current is None or newest_snapshot:
+                return path[path.index(newest_snapshot or path[0]) :]
+            newest_snapshot = path[0]
+    return path
+
+
+def check_follows(current: Manifest, manifest: Manifest) -> None:
+    """Refuse a delta that was not made from `current`. XOR would apply it without complaint."""
+    name = f"the delta of version {manifest.version}"
+    if manifest.version <= current.version or manifest.delta is None:
+        raise BadWeights(f"{name} is repeated: version {current.version} is already applied")
+    if manifest.delta.base.version != current.version:
+        raise BadWeights(f"{name} is out of order: it follows {manifest.delta.base.version}, not {current.version}")
+    if manifest.delta.base != current.as_base():
+        raise BadWeights(f"{name} has the wrong base: it was made from another version {current.version}")
+
+
+def apply_shards(
+    manifest: Manifest,
+    shards: list[Shard],
+    fetch: Fetch,
+    target: Weights,
+    on_chunk: Callable[[Applied], None] = lambda _: None,
+) -> None:
+    """Turn `target` into the manifest's version, in place, and verify every bit of the result."""
+    digests = []
+    for applied in apply_frames(_frames(shards, fetch), target, f"version {manifest.version}", None):
+        digests.append(applied.digest)
+        on_chunk(applied)
+    if combine_digests(target.specs, digests) != manifest.checksum:
+        raise BadWeights(f"version {manifest.version} is corrupt: its weights do not match its checksum")
+
+
+def write_files(snapshot: Snapshot, fetch: Fetch, folder: Path) -> None:
+    for name, blob in snapshot.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(fetch(blob))
+
+
+def load_snapshot(manifest: Manifest, fetch: Fetch, folder: Path) -> Weights:
+    """Write a Hugging Face model folder, and return its weights mapped for writing."""
+    if manifest.snapshot is None:
+        raise BadWeights(f"version {manifest.version} has no snapshot")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_files(manifest.snapshot, fetch, folder)
+    weights = create_tensor_file(folder / WEIGHTS_FILE, manifest.snapshot.tensors)
+    apply_shards(manifest, manifest.snapshot.shards, fetch, weights)
+    return weights
+
+
+def write_version(store: Store, version: int, folder: Path) -> Weights:
+    """Rebuild any version as a Hugging Face model folder."""
+    current, *later = path_to(store, version)
+    weights = load_snapshot(current, fetch_from(store), folder)
+    for manifest in later:
+        check_follows(current, manifest)
+        assert manifest.delta
+        apply_shards(manifest, manifest.delta.shards, fetch_from(store), weights)
+        current = manifest
+    return weights
+
+
+def _frames(shards: list[Shard], fetch: Fetch) -> Iterator[Frame]:
+    for shard in shards:
+        data = fetch(shard)
+        if not data.startswith(SHARD_MAGIC):
+            raise BadWeights(f"{shard.key} is not a shard, or is from a newer release")
+        yield from parse_frames(memoryview(data)[len(SHARD_MAGIC) :], shard.key)

@@ -1,0 +1,56 @@
+"""The copy of the weights that lies beside an engine. Deltas are verified here, before any pause."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+from swe_events.weights.chain import Fetch, apply_shards, check_follows, load_snapshot
+from swe_events.weights.manifest import Manifest
+from swe_events.weights.patch import append_to_patch, begin_patch, end_patch
+from swe_events.weights.tensors import Weights
+
+
+class HostCopy:
+    def __init__(self, folder: Path) -> None:
+        self.model_folder = folder / "model"
+        self._patch_folder = folder / "patches"
+        self.manifest: Manifest | None = None
+        """None unless the folder holds exactly this version."""
+        self.weights = Weights({})
+        self._patches: dict[int, Path] = {}
+
+    @property
+    def version(self) -> int | None:
+        return self.manifest.version if self.manifest else None
+
+    def load_snapshot(self, manifest: Manifest, fetch: Fetch) -> None:
+        self.manifest = None
+        self.discard_patches()
+        self.weights = load_snapshot(manifest, fetch, self.model_folder)
+        self.manifest = manifest
+
+    def stage_delta(self, manifest: Manifest, fetch: Fetch) -> None:
+        """Advance by one version, and keep the change as a patch. A bad shard or base changes nothing."""
+        assert self.manifest
+        check_follows(self.manifest, manifest)
+        assert manifest.delta
+        shards = {shard.key: fetch(shard) for shard in manifest.delta.shards}
+        self._patch_folder.mkdir(parents=True, exist_ok=True)
+        path = self._patch_folder / f"{manifest.version}.patch"
+        self.manifest = None
+        with path.open("wb") as file:
+            begin_patch(file)
+            record = partial(append_to_patch, file, self.weights)
+            apply_shards(manifest, manifest.delta.shards, lambda blob: shards[blob.key], self.weights, record)
+            end_patch(file)
+        self.manifest, self._patches[manifest.version] = manifest, path
+
+    def patches_from(self, version: int) -> list[Path] | None:
+        """What takes an engine from that version to ours, or None if it needs a full load."""
+        assert self.manifest
+        needed = range(version + 1, self.manifest.version + 1)
+        return [self._patches[step] for step in needed] if needed and set(needed) <= self._patches.keys() else None
+
+    def discard_patches(self) -> None:
+        self._patches.clear()
+        shutil.rmtree(self._patch_folder, ignore_errors=True)

@@ -1,0 +1,126 @@
+"""A model's weights as raw bits, cut into the fixed chunks that checksums and codecs work on."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import orjson
+import xxhash
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from swe_events.errors import RunError
+
+CHUNK_ELEMENTS = 1 << 20
+MAX_TENSOR_BYTES = 1 << 40
+
+Bits = NDArray[np.unsignedinteger[Any]]
+"""Flat, with one unsigned integer of the dtype's width for each element."""
+
+DTYPE_BITS = {
+    **{"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6},
+    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8),
+    **dict.fromkeys(["U16", "I16", "F16", "BF16"], 16),
+    **dict.fromkeys(["U32", "I32", "F32"], 32),
+    **dict.fromkeys(["U64", "I64", "F64", "C64"], 64),
+}
+
+
+class BadWeights(RunError):
+    """Weights, a delta or a manifest that cannot be used. The message names the fault."""
+
+
+class TensorSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    name: str
+    dtype: str
+    """As safetensors spells it."""
+    shape: tuple[Annotated[int, Field(ge=0)], ...] = Field(max_length=32)
+
+    @model_validator(mode="after")
+    def _is_plausible(self) -> Self:
+        if self.dtype not in DTYPE_BITS:
+            raise ValueError(f"tensor {self.name} has the unknown dtype {self.dtype}")
+        if self.size > MAX_TENSOR_BYTES:
+            raise ValueError(f"tensor {self.name} claims an absurd size of {self.size:,} bytes")
+        return self
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+    @property
+    def bits_dtype(self) -> np.dtype[np.unsignedinteger[Any]]:
+        """Types narrower than a byte are handled as their packed bytes."""
+        return np.dtype(f"<u{max(1, DTYPE_BITS[self.dtype] // 8)}")
+
+
+class Chunk(NamedTuple):
+    spec: TensorSpec
+    start: int
+    stop: int
+
+
+class Weights:
+    """Tensors in name order. Their bits may be arrays in memory or maps of a file."""
+
+    def __init__(self, tensors: Mapping[TensorSpec, Bits]) -> None:
+        self.specs = sorted(tensors, key=lambda spec: spec.name)
+        self.bits = {spec.name: tensors[spec] for spec in self.specs}
+
+    @classmethod
+    def zeros(cls, specs: Iterable[TensorSpec]) -> Self:
+        return cls({spec: np.zeros(spec.size, np.uint8).view(spec.bits_dtype) for spec in specs})
+
+    def __getitem__(self, chunk: Chunk) -> Bits:
+        return self.bits[chunk.spec.name][chunk.start : chunk.stop]
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return [
+            Chunk(spec, start, min(start + CHUNK_ELEMENTS, len(self.bits[spec.name])))
+            for spec in self.specs
+            for start in range(0, len(self.bits[spec.name]), CHUNK_ELEMENTS)
+        ]
+
+    @property
+    def size(self) -> int:
+        return sum(spec.size for spec in self.specs)
+
+    def checksum(self, threads: int | None = None) -> str:
+        return combine_digests(self.specs, in_parallel(lambda chunk: digest(self[chunk]), self.chunks, threads))
+
+
+def digest(data: Bits | bytes | memoryview) -> bytes:
+    return xxhash.xxh3_128_digest(data.data if isinstance(data, np.ndarray) else data)
+
+
+def combine_digests(specs: list[TensorSpec], chunk_digests: Iterable[bytes]) -> str:
+    """A version's checksum. Whoever holds a chunk can hash it, so nobody needs the whole model."""
+    layout = orjson.dumps([[spec.name, spec.dtype, spec.shape] for spec in specs])
+    return digest(layout + b"".join(chunk_digests)).hex()
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], threads: int | None) -> Iterator[Result]:
+    """Results in order, with only a few ahead of the caller, so that memory does not grow with the model."""
+    threads = threads or len(os.sched_getaffinity(0))
+    if threads == 1:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        ahead = []
+        for item in items:
+            ahead.append(pool.submit(work, item))
+            if len(ahead) > 4 * threads:
+                yield ahead.pop(0).result()
+        for future in ahead:
+            yield future.result()
