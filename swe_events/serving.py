@@ -31,7 +31,9 @@ def listen(host: str, port: int, config_key: str) -> socket.socket:
 
 
 async def serve_http(app: Starlette, listener: socket.socket) -> None:
-    server = _Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=0))
+    server = _Server(
+        uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=0)
+    )
 
     async def run() -> None:
         with anyio.CancelScope(shield=True):

@@ -13,9 +13,7 @@ from swe_events.errors import RunError
 
 
 class Reader:
-    def __init__(
-        self, consumer: Any, kafka: KafkaConfig, decode: Callable[[Any], Awaitable[Record | None]]
-    ) -> None:
+    def __init__(self, consumer: Any, kafka: KafkaConfig, decode: Callable[[Any], Awaitable[Record | None]]) -> None:
         self._consumer = consumer
         self._kafka = kafka
         self._decode = decode

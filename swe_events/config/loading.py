@@ -67,6 +67,10 @@ def to_settings(config: Config) -> Settings:
     return dict(_flatten(config.model_dump(mode="json")))
 
 
+def with_settings(config: Config, changes: Settings) -> Config:
+    return Config.model_validate(_nest(to_settings(config) | changes))
+
+
 def to_toml(config: Config, folder: Path) -> str:
     """Every key that has a value. Paths inside `folder` are written relative to it, so that it can move."""
     settings = {key: value for key, value in to_settings(config).items() if value is not None}

@@ -5,22 +5,22 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+DEFAULT_ENGINE_PORT = 30000
+
 Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+$"), BeforeValidator(lambda url: str(url).rstrip("/"))]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
 Servers = Annotated[
     str,
     Field(pattern=r"^\S+:\d{1,5}$"),
-    BeforeValidator(lambda given: ",".join(given) if isinstance(given, list) else str(given).replace(" ", "")),
+    BeforeValidator(
+        lambda given: ",".join(map(str, given)) if isinstance(given, list) else str(given).replace(" ", "")
+    ),
 ]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
 
@@ -131,8 +131,8 @@ class EngineConfig(Section):
     """Engines that you start yourself. If empty, the local engine at `host` and `port`."""
     host: str = "127.0.0.1"
     """The address the local engine binds."""
-    port: int = Field(30000, ge=1, le=65535)
-    """The local engine's port. `run` picks a free one unless you set this."""
+    port: int | None = Field(None, ge=1, le=65535)
+    """The local engine's port. If unset, 30000, except that `run` picks a free one."""
     timeout_s: float = Field(600, gt=0)
     """How long one request may take, and how long services wait for an engine before they exit."""
     max_running_requests: int = Field(256, ge=1)
@@ -144,7 +144,8 @@ class EngineConfig(Section):
 
     @property
     def addresses(self) -> list[str]:
-        return self.urls or [f"http://{'127.0.0.1' if self.host == '0.0.0.0' else self.host}:{self.port}"]
+        host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
+        return self.urls or [f"http://{host}:{self.port or DEFAULT_ENGINE_PORT}"]
 
 
 class RolloutConfig(Section):

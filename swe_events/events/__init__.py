@@ -1,16 +1,7 @@
 """The wire contract: one type for each kind of record. `schemas/` is generated from these."""
 
 from swe_events.events.envelope import Event
-from swe_events.events.episodes import (
-    Assignment,
-    Costs,
-    Failure,
-    Sampling,
-    Segment,
-    Trajectory,
-    Verdict,
-    VersionSpan,
-)
+from swe_events.events.episodes import Assignment, Costs, Failure, Sampling, Segment, Trajectory, Verdict, VersionSpan
 from swe_events.events.masks import KeepSets, Masks
 from swe_events.events.operations import DeadLetter, EngineStatus
 from swe_events.events.training import (

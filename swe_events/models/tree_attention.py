@@ -62,10 +62,7 @@ class _Layout:
 
 
 def forward_trees(
-    model: PreTrainedModel,
-    trees: Sequence[NewNodes],
-    cache: KVCache | None = None,
-    slots: Sequence[list[int]] = (),
+    model: PreTrainedModel, trees: Sequence[NewNodes], cache: KVCache | None = None, slots: Sequence[list[int]] = ()
 ) -> Tensor:
     """The last hidden state of each new node, [nodes, hidden], in order.
 

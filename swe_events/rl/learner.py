@@ -102,7 +102,9 @@ class Learner:
         for micro in pack([batch[n] for n in chosen], [advantages[n] for n in chosen], settings.micro_batch_tokens):
             with torch.set_grad_enabled(learning):
                 log_probs = score(self.model, micro)
-                engine, weights = (log_probs.new_tensor(values) for values in (micro.engine_log_probs, micro.advantages))
+                engine, weights = (
+                    log_probs.new_tensor(values) for values in (micro.engine_log_probs, micro.advantages)
+                )
                 loss = truncated_importance_loss(log_probs, engine, weights, settings.max_ratio) / tokens
             if learning:
                 loss.backward()

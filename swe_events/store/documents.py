@@ -31,6 +31,4 @@ def read_document(store: Store, key: str, kind: type[D]) -> D:
     try:
         return kind.model_validate_json(store.get(key))
     except ValidationError as error:
-        raise RunError(
-            f"{key} in {store.url} is damaged or from a newer release ({first_problem(error)})"
-        ) from error
+        raise RunError(f"{key} in {store.url} is damaged or from a newer release ({first_problem(error)})") from error

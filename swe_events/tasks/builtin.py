@@ -61,7 +61,7 @@ def builtin_tasks() -> list[Task]:
 
 def _draw_task(template: Template, split: Split, number: int, rng: random.Random) -> Task:
     vocabulary = _TRAINING if split == "train" else _EVALUATION
-    function, k, c = rng.choice(vocabulary.functions), rng.choice(vocabulary.numbers), rng.choice(vocabulary.letters)
+    function, k, c = (rng.choice(vocabulary.functions), rng.choice(vocabulary.numbers), rng.choice(vocabulary.letters))
     names = rng.sample(vocabulary.arguments[template.arguments[0]], len(template.arguments))
     blanks = {"x": names[0], "y": names[-1], "k": k, "c": c}
     signature, solution = ", ".join(names), template.solution.format(**blanks)

@@ -32,6 +32,11 @@ class Score:
     verdict: Verdict | None = None
     failure: Failure | None = None
 
+    @property
+    def detail(self) -> str:
+        outcome = self.failure or self.verdict
+        return outcome.detail if outcome else ""
+
 
 Grader = Callable[[Task, str, bool], Awaitable[Score]]
 """Takes a task, a completion, and whether the length limit cut that off."""

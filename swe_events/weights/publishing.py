@@ -8,8 +8,8 @@ from swe_events.store import Store
 from swe_events.weights import codecs
 from swe_events.weights.chain import read_manifest
 from swe_events.weights.frames import Encoded, encode_frames
-from swe_events.weights.manifest import SHARD_MAGIC, Blob, Delta, Manifest, Shard, Snapshot, manifest_key, put_blob
-from swe_events.weights.tensors import Weights, combine_digests, digest
+from swe_events.weights.manifest import SHARD_MAGIC, Delta, Manifest, Shard, Snapshot, manifest_key, put_blob
+from swe_events.weights.tensors import Weights, combine_digests
 
 
 class Fenced(RunError):
@@ -61,7 +61,9 @@ class Publisher:
         codec = self.codec if base else codecs.PLANES
         shards, digests = [], []
         for run in _runs_of(encode_frames(base, new, codec, self.threads), self.shard_bytes):
-            blob = put_blob(self.store, f"{kind}/{version:08d}", b"".join([SHARD_MAGIC, *(encoded.frame for encoded in run)]))
+            blob = put_blob(
+                self.store, f"{kind}/{version:08d}", b"".join([SHARD_MAGIC, *(encoded.frame for encoded in run)])
+            )
             first, last = run[0].chunk, run[-1].chunk
             start, stop = (first.spec.name, first.start), (last.spec.name, last.stop)
             shards.append(Shard(**dict(blob), codec=codec.name, start=start, stop=stop))

@@ -100,7 +100,9 @@ class ControlRoutes:
         if body.handler != PATCH_HANDLER or not self._in_session:
             raise ValueError(f"call /begin_weight_update first, and name the handler {PATCH_HANDLER}")
         if body.payload.base_version != self._scheduler.version:
-            raise ValueError(f"wrong base: the patch follows {body.payload.base_version}, not {self._scheduler.version}")
+            raise ValueError(
+                f"wrong base: the patch follows {body.payload.base_version}, not {self._scheduler.version}"
+            )
         count = self._update(body, lambda: self._parameters.apply_patches(body.payload.paths))
         return {"success": True, "message": "Success", "received_tensor_counts": [count]}
 

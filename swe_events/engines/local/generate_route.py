@@ -10,14 +10,7 @@ import orjson
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
-from swe_events.engines.local.protocol import (
-    MAX_BATCH,
-    MAX_KEEP_SET,
-    GenerateBody,
-    Request,
-    SamplingParams,
-    meta_info,
-)
+from swe_events.engines.local.protocol import MAX_BATCH, MAX_KEEP_SET, GenerateBody, Request, SamplingParams, meta_info
 from swe_events.engines.local.scheduler import Scheduler
 from swe_events.models.text import Tokenizer
 
@@ -97,7 +90,9 @@ class GenerateRoute:
         if not given:
             raise ValueError("give input_ids or text, and not empty")
         is_batch = isinstance(given, list) and not isinstance(given[0], int)
-        prompts = [self.tokenizer.encode(one) if isinstance(one, str) else one for one in (given if is_batch else [given])]
+        prompts = [
+            self.tokenizer.encode(one) if isinstance(one, str) else one for one in (given if is_batch else [given])
+        ]
         params = body.sampling_params or SamplingParams()
         all_params = params if isinstance(params, list) else [params] * len(prompts)
         if len(all_params) != len(prompts) or sum(each.n for each in all_params) > MAX_BATCH:

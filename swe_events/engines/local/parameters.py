@@ -22,7 +22,9 @@ class Parameters:
 
     def load_folder(self, folder: Path) -> int:
         """Like SGLang, this takes a folder with only some of the tensors, and skips names it does not know."""
-        found = {spec: bits for path in sorted(folder.glob("*.safetensors")) for spec, bits in map_tensors(path).items()}
+        found = {
+            spec: bits for path in sorted(folder.glob("*.safetensors")) for spec, bits in map_tensors(path).items()
+        }
         known = {spec: bits for spec, bits in found.items() if spec.name in self._tensors}
         if not known:
             raise BadWeights(f"{folder} holds none of this model's tensors")

@@ -3,7 +3,6 @@
 import struct
 from typing import NamedTuple
 
-import torch
 import xxhash
 from torch import Tensor
 

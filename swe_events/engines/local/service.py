@@ -3,6 +3,7 @@
 import torch
 
 from swe_events.config import Config
+from swe_events.config.settings import DEFAULT_ENGINE_PORT
 from swe_events.engines.admin_key import admin_key
 from swe_events.engines.local.app import engine_app
 from swe_events.models.hub import fetch_model
@@ -14,7 +15,7 @@ async def serve(config: Config) -> None:
     if config.engine.threads:
         torch.set_num_threads(config.engine.threads)
     with (
-        listen(config.engine.host, config.engine.port, "engine.port") as listener,
+        listen(config.engine.host, config.engine.port or DEFAULT_ENGINE_PORT, "engine.port") as listener,
         engine_app(config, fetch_model(config.model.name), admin_key()) as app,
     ):
         await serve_http(app, listener)

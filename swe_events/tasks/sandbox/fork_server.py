@@ -50,9 +50,7 @@ def _compile(source: str) -> types.CodeType:
     return compile(source, "<sandbox>", "exec")
 
 
-def _run_confined(
-    code: types.CodeType, job: dict[str, Any], work: str, readable: list[str], report: int
-) -> NoReturn:
+def _run_confined(code: types.CodeType, job: dict[str, Any], work: str, readable: list[str], report: int) -> NoReturn:
     try:
         os.dup2(report, _REPORT_FD)
         try:

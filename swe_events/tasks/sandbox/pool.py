@@ -92,7 +92,7 @@ class Sandbox:
         if self.backend == "landlock":
             command = [*server, str(self._scratch), *_LIBRARIES]
         else:
-            command = [*_bubblewrap(), *server, "/work"]
+            command = [*_bubblewrap(), *server, "/.work"]
         try:
             environment = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
             return await anyio.open_process(command, env=environment, cwd="/", start_new_session=True)
@@ -133,7 +133,7 @@ def _bubblewrap() -> list[str]:
     mounts = [word for path in (*_LIBRARIES, str(_PYTHON), str(_HERE)) for word in ("--ro-bind-try", path, path)]
     return [
         *(bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", *mounts),
-        *("--dev", "/dev", "--remount-ro", "/dev", "--size", str(64 << 20), "--tmpfs", "/work", "--remount-ro", "/"),
+        *("--dev", "/dev", "--remount-ro", "/dev", "--size", str(64 << 20), "--tmpfs", "/.work", "--remount-ro", "/"),
     ]
 
 

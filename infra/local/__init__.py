@@ -1,0 +1,1 @@
+"""What the local stack is made of: the broker's settings, and pinned downloads."""

@@ -1,0 +1,42 @@
+"""The `swe-events` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from swe_events.cli import inspecting, running, services, tasks, weights
+from swe_events.errors import REFUSED_EXIT_CODE, RunError, one_line, root_cause
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Train coding agents by asynchronous reinforcement learning, over Kafka.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.command()(running.run)
+    app.command()(inspecting.status)
+    app.command()(inspecting.tail)
+    app.command("eval")(running.evaluate)
+    app.command()(inspecting.broker)
+    app.add_typer(tasks.app, name="tasks")
+    app.add_typer(weights.app, name="weights")
+    services.add_commands(app)
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="swe-events")
+    except Exception as error:
+        cause = root_cause(error)
+        if isinstance(cause, BrokenPipeError):  # Whoever read our output has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(0)
+        if not isinstance(cause, RunError | OSError):
+            raise
+        print(f"error: {one_line(cause, 1000)}", file=sys.stderr)
+        sys.exit(REFUSED_EXIT_CODE)

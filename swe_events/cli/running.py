@@ -1,0 +1,65 @@
+"""`run` and `eval`."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swe_events.cli.options import JsonOption, RunArgument, SetOption, VersionOption
+from swe_events.cli.terminal import remark, run_command, say, say_json
+
+
+def run(
+    folder: Annotated[Path, typer.Option("--dir", help="Holds the run's log, weights and config.")],
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="A TOML file.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Optimiser steps in the whole run.")] = None,
+    model: Annotated[str | None, typer.Option(help="A Hugging Face model name, or a folder.")] = None,
+    tasks: Annotated[Path | None, typer.Option(help="A JSONL file of tasks.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run the whole loop on this machine, or resume it."""
+
+    async def main() -> None:
+        from swe_events.config.loading import config_file, read_settings
+        from swe_events.stack.local_run import run_locally
+        from swe_events.stack.run_folder import RunFolder
+
+        flags = {"steps": steps, "model.name": model, "tasks.file": tasks and str(tasks)}
+        assignments = [
+            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value is not None
+        ]
+        given = read_settings(config and config_file(config), [*assignments, *(overrides or ())])
+        summary = await run_locally(RunFolder(folder), given, remark if as_json else say)
+        if as_json:
+            say_json(summary)
+
+    run_command(main, farewell="Stopping. The same command resumes the run.")
+
+
+def evaluate(
+    run: RunArgument, version: VersionOption = None, overrides: SetOption = None, as_json: JsonOption = False
+) -> None:
+    """Measure a version's held-out pass rate."""
+
+    async def main() -> None:
+        from swe_events.agents import evaluation
+        from swe_events.agents.assembly import agent_with_own_engine
+        from swe_events.config import load_config
+        from swe_events.stack.progress import describe
+        from swe_events.store import open_store
+        from swe_events.tasks.splits import load_tasks
+        from swe_events.weights.chain import read_manifest, write_version
+
+        config = load_config(run, overrides or ())
+        store, tasks = open_store(config), load_tasks(config.tasks)
+        chosen = read_manifest(store, version).version
+        with tempfile.TemporaryDirectory(prefix="swe-events-eval-") as folder:
+            write_version(store, chosen, Path(folder))
+            async with agent_with_own_engine(config, Path(folder), chosen) as agent:
+                result = await evaluation.evaluate(agent, config, tasks, chosen)
+        say_json(result.model_dump()) if as_json else say("\n".join(describe(result)))
+
+    run_command(main)

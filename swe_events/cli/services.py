@@ -1,0 +1,92 @@
+"""A subcommand for each service in the entry-point group, ours or a user's.
+
+An entry point names an `async def serve(config: Config) -> None`, which is cancelled on SIGINT or SIGTERM.
+"""
+
+from collections.abc import Callable
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swe_events.cli.options import JsonOption, SetOption
+from swe_events.cli.terminal import run_command, run_until_signalled, say, say_json
+from swe_events.errors import RunError, one_line, root_cause
+
+GROUP = "swe_events.services"
+
+ConfigArgument = Annotated[
+    Path | None, typer.Argument(metavar="CONFIG", help="A TOML file, or the folder of a live run to join.")
+]
+
+# Reading a service's docstring would import it, and torch with it.
+_HELP = {
+    "feeder": "Service: release tasks as the trainer advances.",
+    "rollout": "Service: sample, score and publish groups.",
+    "trainer": "Service: train on trajectories and publish versions.",
+    "controller": "Service: keep a cluster's engines on the newest version.",
+    "engine": "Service: the local inference engine.",
+}
+
+
+def add_commands(app: typer.Typer) -> None:
+    for entry in entry_points(group=GROUP):
+        command = _rollout_command(entry) if entry.name == "rollout" else _service_command(entry)
+        app.command(entry.name, help=_HELP.get(entry.name, f"Service: {entry.value}"))(command)
+
+
+def _service_command(entry: EntryPoint) -> Callable[..., None]:
+    def command(config: ConfigArgument = None, overrides: SetOption = None) -> None:
+        _serve(entry, config, overrides or [])
+
+    return command
+
+
+def _rollout_command(entry: EntryPoint) -> Callable[..., None]:
+    def command(
+        config: ConfigArgument = None,
+        once: Annotated[bool, typer.Option("--once", help="Print one episode, with no broker or trainer.")] = False,
+        task: Annotated[str | None, typer.Option(help="With --once: the id of the task to play.")] = None,
+        overrides: SetOption = None,
+        as_json: JsonOption = False,
+    ) -> None:
+        if once:
+            run_command(lambda: _print_one_episode(config, overrides or [], task, as_json))
+        else:
+            _serve(entry, config, overrides or [])
+
+    return command
+
+
+def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
+    import structlog
+
+    from swe_events.config import load_config
+    from swe_events.logs import log_as_json
+    from swe_events.stack.locating import config_of
+
+    config = config_of(path, overrides) if path else load_config(None, overrides)
+    log_as_json(entry.name)
+    try:
+        serve = entry.load()
+        run_until_signalled(lambda: serve(config))
+    except typer.Exit:
+        raise
+    except Exception as error:
+        cause = root_cause(error)
+        # `run` finds the cause here, to show it as its own last line.
+        structlog.get_logger(__name__).error(
+            "stopped", cause=one_line(cause, 1000), exc_info=None if isinstance(cause, RunError) else error
+        )
+        if isinstance(cause, RunError):
+            raise
+        raise typer.Exit(1) from error
+
+
+async def _print_one_episode(path: Path | None, overrides: list[str], task_id: str | None, as_json: bool) -> None:
+    from swe_events.agents.once import describe_episode, play_once
+    from swe_events.config import load_config
+
+    task, trajectory = await play_once(load_config(path, overrides), task_id)
+    say_json(trajectory.model_dump(mode="json")) if as_json else say(describe_episode(task, trajectory))

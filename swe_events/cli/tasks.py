@@ -1,0 +1,68 @@
+"""`tasks grade` and `tasks builtin`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swe_events.cli.options import JsonOption, SetOption
+from swe_events.cli.terminal import run_command, say, say_json
+from swe_events.errors import RunError
+
+app = typer.Typer(help="Work with task files.", no_args_is_help=True)
+
+_CONCURRENT_ANSWERS = 256
+
+
+@app.command()
+def grade(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Tasks, as JSONL.")],
+    answers: Annotated[Path, typer.Argument(metavar="ANSWERS", help="JSONL with task_id and completion.")],
+    config: Annotated[Path | None, typer.Option(help="A config, for its reward and sandbox settings.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score given answers, as a rollout worker would."""
+
+    async def main() -> None:
+        import json
+
+        import anyio
+
+        from swe_events.config import load_config
+        from swe_events.tasks.jsonl import read_answers, read_tasks
+        from swe_events.tasks.rewards import Score, open_grader
+
+        settings = load_config(config, overrides or ())
+        given = read_answers(answers, read_tasks(file, need_tests=settings.tasks.reward is None))
+        scores: dict[int, Score] = {}
+
+        async def score(index: int) -> None:
+            scores[index] = await grader(given[index].task, given[index].completion, False)
+
+        async with open_grader(settings) as grader:
+            for start in range(0, len(given), _CONCURRENT_ANSWERS):
+                indexes = range(start, min(start + _CONCURRENT_ANSWERS, len(given)))
+                async with anyio.create_task_group() as graders:
+                    for index in indexes:
+                        graders.start_soon(score, index)
+                for index in indexes:
+                    task_id, result = given[index].task.id, scores[index]
+                    row = {"task_id": task_id, "reward": result.reward, "detail": result.detail}
+                    say_json(row) if as_json else say("\t".join(json.dumps(value) for value in row.values()))
+        if failed := [result for result in scores.values() if result.failure]:
+            raise RunError(f"{len(failed)} answers could not be scored: {failed[0].detail}")
+        if not as_json:
+            passed = sum(bool(result.verdict and result.verdict.passed) for result in scores.values())
+            say(f"{passed} of {len(given)} passed")
+
+    run_command(main)
+
+
+@app.command()
+def builtin() -> None:
+    """Print the built-in tasks, as a task file."""
+    from swe_events.tasks.builtin import builtin_tasks
+
+    for task in builtin_tasks():
+        say_json(task.model_dump(mode="json", exclude_none=True))

@@ -1,0 +1,137 @@
+"""`swe-events run`: check everything, start everything, train, and measure before and after."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+import anyio.to_thread
+import orjson
+import xxhash
+
+from swe_events.agents.assembly import agent_for_run
+from swe_events.agents.evaluation import Evaluation, evaluate
+from swe_events.bus import Bus, join_run
+from swe_events.bus.topics import check_reachable
+from swe_events.config import Config
+from swe_events.config.loading import Settings
+from swe_events.events import Dropped, EngineStatus, Step
+from swe_events.models.hub import check_model, fetch_model
+from swe_events.stack import progress
+from swe_events.stack.broker import Broker
+from swe_events.stack.downloads import Say
+from swe_events.stack.run_folder import RunFolder
+from swe_events.stack.supervisor import Supervisor, live_config, supervise
+from swe_events.store import open_store
+from swe_events.store.documents import read_document
+from swe_events.tasks.rewards import open_grader
+from swe_events.tasks.splits import TaskSet, load_tasks
+from swe_events.weights.chain import latest_version, read_manifest
+
+_DROPS_SHOWN = 3
+
+
+async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str, Any]:
+    """Returns the final step and version, and the evaluations before and after."""
+    config, changes = folder.resolve_config(given)
+    tasks = await _check_before_downloads(config)
+    with folder.claim():
+        for change in changes:
+            say(f"Config changed, {change}")
+        say(f"Model {config.model.name}; {len(tasks.train)} training tasks, {len(tasks.held_out)} held out")
+        await anyio.to_thread.run_sync(fetch_model, config.model.name, abandon_on_cancel=True)
+        folder.save_config(config)
+        async with _broker(folder, config, say) as broker:
+            config = live_config(config, broker)
+            async with join_run(config, "run") as bus, supervise(folder, config, broker, say) as services:
+                say(
+                    f"Kafka at {config.kafka.bootstrap_servers}, topics {bus.topic_name('*')}; logs in {folder.path}/logs"
+                )
+                return await _train(config, tasks, bus, services, say)
+
+
+async def _check_before_downloads(config: Config) -> TaskSet:
+    tasks = load_tasks(config.tasks)
+    open_store(config)
+    async with open_grader(config):
+        pass
+    if config.kafka.bootstrap_servers:
+        await check_reachable(config.kafka)
+    await anyio.to_thread.run_sync(check_model, config.model.name, abandon_on_cancel=True)
+    return tasks
+
+
+@asynccontextmanager
+async def _broker(folder: RunFolder, config: Config, say: Say) -> AsyncIterator[Broker | None]:
+    if config.kafka.bootstrap_servers:
+        yield None
+    else:
+        async with folder.own_broker(config.kafka.maven_mirror, say) as broker:
+            yield broker
+
+
+async def _train(config: Config, tasks: TaskSet, bus: Bus, services: Supervisor, say: Say) -> dict[str, Any]:
+    async with bus.read("status", from_end=True) as statuses:
+        services.start("trainer", "controller", "rollout", *([] if config.engine.urls else ["engine"]))
+        before = await _evaluate(config, tasks, bus, 0, say)
+        services.start("feeder")
+        await _show_steps(config, bus, say)
+        await services.wait_for_exit("trainer")
+        final = read_manifest(bus.store)
+        async for record in statuses.follow():
+            if isinstance(record.event, EngineStatus) and record.event.version == final.version:
+                break
+    after = await _evaluate(config, tasks, bus, final.version, say)
+    for line in progress.compare(before, after) if before and after else ():
+        say(line)
+    evaluations = {name: each and each.model_dump() for name, each in (("before", before), ("after", after))}
+    return {"step": final.step, "version": final.version, **evaluations}
+
+
+async def _show_steps(config: Config, bus: Bus, say: Say) -> None:
+    async with bus.read("steps", "decisions") as reader:
+        done = max([0] + [each.event.step async for each in reader.backlog() if isinstance(each.event, Step)])
+        if done:
+            say(
+                f"Resuming after step {done}"
+                if done < config.steps
+                else f"All {done} steps are done; raise --steps for more"
+            )
+        lines, drops, resumed_at = progress.StepLines(config.steps), 0, done
+        while done < config.steps:
+            for event in (record.event for record in await reader.poll()):
+                if isinstance(event, Step) and event.step > done:
+                    say(f"{progress.HEADINGS}\n{lines.line(event)}" if done == resumed_at else lines.line(event))
+                    done, drops = event.step, 0
+                elif (
+                    isinstance(event, Dropped) and event.reason != "superseded" and (drops := drops + 1) <= _DROPS_SHOWN
+                ):
+                    say(
+                        f"Dropped {len(event.trajectory_ids)} episodes of group {event.group} as {event.reason}: {event.detail!r}"
+                    )
+
+
+async def _evaluate(config: Config, tasks: TaskSet, bus: Bus, version: int, say: Say) -> Evaluation | None:
+    """Results are kept under a key that covers what they depend on, so a resumed run does not measure twice."""
+    if not config.eval.samples or not tasks.held_out:
+        return None
+    inputs = [task.content_hash() for task in tasks.held_out + tasks.unseen]
+    inputs += [
+        config.sampling.model_dump_json(exclude={"group_size"}),
+        str(config.eval.samples),
+        str(config.tasks.reward),
+    ]
+    key = f"evals/{version:08d}-{xxhash.xxh3_64_hexdigest(orjson.dumps(inputs))}.json"
+    if bus.store.size(key) is None:
+        if (latest_version(bus.store) or 0) != version:
+            say(
+                f"The engine has moved on from version {version}; measure it with: swe-events eval RUN --version {version}"
+            )
+            return None
+        say(f"Evaluating version {version}")
+        async with agent_for_run(config, bus.store) as agent:
+            bus.store.put(key, (await evaluate(agent, config, tasks, version)).to_bytes())
+    evaluation = read_document(bus.store, key, Evaluation)
+    for line in progress.describe(evaluation):
+        say(line)
+    return evaluation

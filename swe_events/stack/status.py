@@ -1,0 +1,34 @@
+"""Where a run stands, worked out from its log alone."""
+
+from typing import Any
+
+from swe_events.bus import Bus
+from swe_events.bus.work_queue import tasks_lag
+from swe_events.events import EngineStatus, VersionPublished
+from swe_events.rl.ledger import Ledger
+
+
+async def read_status(bus: Bus) -> dict[str, Any]:
+    ledger = Ledger()
+    # In this order, whatever one topic mentions is already in the next.
+    for topic in ("steps", "decisions", "trajectories"):
+        async with bus.read(topic) as reader:
+            async for record in reader.backlog():
+                ledger.add(record.event)
+    reports = [event for event in await bus.history("status") if isinstance(event, EngineStatus)]
+    engines = {(report.cluster, report.engine): report for report in reports}
+    versions = [event for event in await bus.history("weights") if isinstance(event, VersionPublished)]
+    newest = max(versions, key=lambda event: event.version, default=None)
+    return {
+        "run_id": bus.run_id,
+        "name": bus.identity.name,
+        "step": ledger.step,
+        "version": newest.version if newest else None,
+        "checksum": newest.checksum if newest else None,
+        "engines": [
+            report.model_dump(mode="json", exclude={"schema_version", "id", "run_id"}) for report in engines.values()
+        ],
+        "ledger": ledger.counts(),
+        "lag": {"tasks": await tasks_lag(bus)},
+        "dead_letters": len({event.id for event in await bus.history("dead-letters")}),
+    }
