@@ -1,7 +1,8 @@
-"""Ways to write one chunk. All are lossless, as they work on bits."""
+"""Ways to write one chunk. All are lossless, as they work on bits. schemas/weights.md gives each payload's bytes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import zstandard
@@ -11,6 +12,28 @@ from swe_events.weights.tensors import Bits
 
 Positions = NDArray[np.uint32]
 
+EXPONENT_FIELDS = {
+    "F32": (23, 0xFF),
+    "BF16": (7, 0xFF),
+    "F16": (10, 0x1F),
+    "F8_E8M0": (0, 0xFF),
+    **dict.fromkeys(["F8_E5M2", "F8_E5M2FNUZ"], (2, 0x1F)),
+    **dict.fromkeys(["F8_E4M3", "F8_E4M3FNUZ"], (3, 0x0F)),
+    **dict.fromkeys(["BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "F4", "F6_E2M3", "F6_E3M2"], (0, 0)),
+}
+"""The dtypes that `steps` takes, each with the shift and mask that give its exponent."""
+
+_DENSE_SHARE = 1 / 16
+"""Once steps take this share of a chunk's bytes, the other codecs are tried as well."""
+
+
+class Apply(Protocol):
+    def __call__(self, payload: memoryview, target: Bits, dtype: str, /, locate: bool = True) -> Positions | None:
+        """Turns the base's bits into the new ones, in place, or raises ValueError.
+
+        Returns where they changed, in order, or None for anywhere. `locate=False` saves the work of listing them.
+        """
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -19,8 +42,7 @@ class Codec:
     """Its byte in a stored frame. A tag never changes its meaning."""
     encode: Callable[[Bits, Bits, str], bytes]
     """From the base's bits, the new bits and their dtype."""
-    apply: Callable[[memoryview, Bits, str], Positions | None]
-    """Turns the base's bits into the new ones, in place. Returns where they changed, or None for anywhere."""
+    apply: Apply
 
 
 def _compress(data: Bits) -> bytes:
@@ -37,30 +59,79 @@ def _decompress(payload: memoryview, like: Bits) -> NDArray[np.uint8]:
         raise ValueError(str(error)) from error
 
 
-def _apply_xor(payload: memoryview, target: Bits, _dtype: str) -> Positions:
-    flipped = _decompress(payload, target).view(target.dtype)
-    target ^= flipped
-    return np.flatnonzero(flipped != 0).astype(np.uint32)
-
-
-def _encode_planes(_base: Bits, new: Bits, _dtype: str) -> bytes:
+def _compress_planes(bits: Bits) -> bytes:
     """Bytes of equal significance go together, as exponents compress and mantissas do not."""
-    return _compress(np.stack([new.view(np.uint8)[plane :: new.itemsize] for plane in range(new.itemsize)]))
+    return _compress(np.stack([bits.view(np.uint8)[plane :: bits.itemsize] for plane in range(bits.itemsize)]))
 
 
-def _apply_planes(payload: memoryview, target: Bits, _dtype: str) -> None:
-    for plane, values in enumerate(_decompress(payload, target).reshape(target.itemsize, -1)):
-        target.view(np.uint8)[plane :: target.itemsize] = values
+def _decompress_planes(payload: memoryview, into: Bits) -> Bits:
+    for plane, values in enumerate(_decompress(payload, into).reshape(into.itemsize, -1)):
+        into.view(np.uint8)[plane :: into.itemsize] = values
+    return into
 
 
-UNCHANGED = Codec("unchanged", 0, lambda *_: b"", lambda *_: np.empty(0, np.uint32))
-PLANES = Codec("planes", 1, _encode_planes, _apply_planes)
+def _flip(target: Bits, flipped: Bits, locate: bool) -> Positions | None:
+    target ^= flipped
+    return np.flatnonzero(flipped != 0).astype(np.uint32) if locate else None
+
+
+def _apply_nothing(payload: memoryview, _target: Bits, _dtype: str, locate: bool = True) -> Positions:
+    if len(payload):
+        raise ValueError("an unchanged chunk has a payload")
+    return np.empty(0, np.uint32)
+
+
+def _apply_planes(payload: memoryview, target: Bits, _dtype: str, locate: bool = True) -> None:
+    _decompress_planes(payload, target)
+
+
+def _apply_xor(payload: memoryview, target: Bits, _dtype: str, locate: bool = True) -> Positions | None:
+    return _flip(target, _decompress(payload, target).view(target.dtype), locate)
+
+
+def _apply_xor_planes(payload: memoryview, target: Bits, _dtype: str, locate: bool = True) -> Positions | None:
+    return _flip(target, _decompress_planes(payload, np.empty_like(target)), locate)
+
+
+def _try_steps(base: Bits, new: Bits, dtype: str) -> bytes | None:
+    from swe_events.weights import steps  # Imports numba, which only those who code weights should pay for.
+
+    return steps.encode(base, new, *EXPONENT_FIELDS[dtype]) if dtype in EXPONENT_FIELDS else None
+
+
+def _encode_steps(base: Bits, new: Bits, dtype: str) -> bytes:
+    if (payload := _try_steps(base, new, dtype)) is None:
+        raise ValueError(f"steps cannot carry this {dtype} chunk; encode_chunk falls back to a codec that can")
+    return payload
+
+
+def _apply_steps(payload: memoryview, target: Bits, dtype: str, locate: bool = True) -> Positions | None:
+    from swe_events.weights import steps
+
+    if dtype not in EXPONENT_FIELDS:
+        raise ValueError(f"steps are not defined for {dtype}")
+    return steps.apply(payload, target, *EXPONENT_FIELDS[dtype], locate)
+
+
+UNCHANGED = Codec("unchanged", 0, lambda *_: b"", _apply_nothing)
+PLANES = Codec("planes", 1, lambda _base, new, _: _compress_planes(new), _apply_planes)
 XOR_ZSTD = Codec("xor-zstd", 2, lambda base, new, _: _compress(base ^ new), _apply_xor)
+STEPS = Codec("steps", 3, _encode_steps, _apply_steps)
+XOR_PLANES = Codec("xor-planes", 4, lambda base, new, _: _compress_planes(base ^ new), _apply_xor_planes)
 
-BY_TAG = {codec.tag: codec for codec in (UNCHANGED, PLANES, XOR_ZSTD)}
+BY_TAG = {codec.tag: codec for codec in (UNCHANGED, PLANES, XOR_ZSTD, STEPS, XOR_PLANES)}
+BY_NAME = {codec.name: codec for codec in (STEPS, XOR_ZSTD)}
+"""The codecs that a user can ask for."""
 
 
 def encode_chunk(codec: Codec, base: Bits, new: Bits, dtype: str) -> tuple[Codec, bytes]:
-    if codec is not PLANES and np.array_equal(base, new):
+    """Returns the codec that was used. For `STEPS`, a dense change takes whichever is smallest."""
+    payload = _try_steps(base, new, dtype) if codec is STEPS else None
+    if payload == b"" or (payload is None and codec is not PLANES and np.array_equal(base, new)):
         return UNCHANGED, b""
-    return codec, codec.encode(base, new, dtype)
+    if codec is not STEPS:
+        return codec, codec.encode(base, new, dtype)
+    candidates = [(STEPS, payload)] if payload else []
+    if not payload or len(payload) > _DENSE_SHARE * new.nbytes:
+        candidates += [(other, other.encode(base, new, dtype)) for other in (XOR_ZSTD, XOR_PLANES, PLANES)]
+    return min(candidates, key=lambda candidate: len(candidate[1]))

@@ -61,14 +61,19 @@ def parse_frames(data: memoryview, source: str) -> Iterator[Frame]:
         at += length
 
 
-def apply_frames(frames: Iterable[Frame], target: Weights, source: str, threads: int | None) -> Iterator[Applied]:
-    """Apply one frame to each of the target's chunks, in place. After an error the target is neither version."""
+def apply_frames(
+    frames: Iterable[Frame], target: Weights, source: str, threads: int | None, *, locate: bool = True
+) -> Iterator[Applied]:
+    """Apply one frame to each of the target's chunks, in place. After an error the target is neither version.
+
+    A caller with no use for `Applied.changed` saves time with `locate=False`.
+    """
 
     def apply(pair: tuple[Frame, Chunk]) -> Applied:
         frame, chunk = pair
         place = f"{chunk.spec.name}[{chunk.start}:{chunk.stop}]"
         try:
-            changed = frame.codec.apply(frame.payload, target[chunk], chunk.spec.dtype)
+            changed = frame.codec.apply(frame.payload, target[chunk], chunk.spec.dtype, locate)
         except ValueError as error:
             raise BadWeights(f"{source} is corrupt at {place}: {error}") from error
         result = digest(target[chunk])

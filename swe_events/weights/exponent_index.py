@@ -1,0 +1,184 @@
+"""Sorts a chunk's elements into classes by exponent, and converts between a position and a rank within its class.
+
+The index holds each element's class as four bitmaps, one for each bit of the class, and for each class a running
+count of members at every group of 512 elements. So one pass at memory speed builds it, and a look-up reads one group.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swe_events.weights import simd
+from swe_events.weights.simd import inlined, kernel, lane, load, popcount, wide
+from swe_events.weights.tensors import Bits
+
+CLASSES = 16
+_PLANES = 4
+_GROUP_WORDS = 8
+_GROUP = 64 * _GROUP_WORDS
+_SEARCH_LANES = 16
+_SAMPLES = 61
+_ONE = np.uint64(1)
+_NTH_BIT = np.array([[*(bit for bit in range(8) if byte >> bit & 1), *[0] * 8][:8] for byte in range(256)], np.uint8)
+
+
+class Window(NamedTuple):
+    """An element's class is how far its exponent, `bits >> shift & mask`, is below `top`, held to 0 to 15."""
+
+    shift: int
+    mask: int
+    top: int
+
+
+class Index(NamedTuple):
+    planes: NDArray[np.uint64]
+    """[groups, 4, 8], flat: the bitmaps."""
+    before: NDArray[np.uint32]
+    """[classes, groups and padding]: members in earlier groups."""
+    sizes: NDArray[np.int64]
+    """[classes]: members in all."""
+
+    @classmethod
+    def with_room_for(cls, elements: int) -> Self:
+        groups = -(-elements // _GROUP)
+        return cls(
+            np.empty(groups * _PLANES * _GROUP_WORDS, np.uint64),
+            np.empty((CLASSES, groups + _SEARCH_LANES), np.uint32),
+            np.empty(CLASSES, np.int64),
+        )
+
+
+@inlined
+def choose_top(bits: Bits, shift: int, mask: int) -> int:
+    """One above the largest exponent in a sample: larger elements are too few to deserve classes of their own."""
+    top = 0
+    for sample in range(_SAMPLES):
+        exponent = wide(bits[sample * len(bits) // _SAMPLES]) >> shift & mask
+        if exponent < mask:  # Not an infinity or a NaN.
+            top = max(top, exponent + 1)
+    return top
+
+
+@inlined
+def class_of(element: Any, window: Window) -> int:
+    return min(max(window.top - (wide(element) >> window.shift & window.mask), 0), CLASSES - 1)
+
+
+@inlined
+def list_set_bits(bitmap: Any, first: int, positions: NDArray[np.uint32], count: int) -> int:
+    """Append the set bits' positions. May scribble on the four entries after them."""
+    end: int = count + popcount(bitmap)
+    while True:
+        # Four at a time, set or not, since a branch for each bit would be mispredicted.
+        for entry in range(4):
+            positions[np.uint64(count + entry)] = first + simd.trailing_zeros(bitmap)
+            bitmap &= bitmap - _ONE
+        count += 4
+        if count >= end:
+            return end
+
+
+@inlined
+def _members(planes: NDArray[np.uint64], group: int, kind: int) -> Any:
+    """The group's bitmap of one class, as eight words."""
+    at = group * _PLANES * _GROUP_WORDS
+    members = load(planes, at, _GROUP_WORDS) ^ ((kind & 1) - 1)
+    for plane in range(1, _PLANES):
+        members = members & (load(planes, at + plane * _GROUP_WORDS, _GROUP_WORDS) ^ ((kind >> plane & 1) - 1))
+    return members
+
+
+@inlined
+def _count_four_classes(index: Index, group: int, first: int) -> None:
+    """Four counts share a word, so that one sum across the lanes serves them all."""
+    counts = popcount(_members(index.planes, group, first))
+    for part in range(1, 4):
+        counts = counts | popcount(_members(index.planes, group, first + part)) << 16 * part
+    totals = lane(simd.running_sum(counts), _GROUP_WORDS - 1)
+    for part in range(4):
+        before = index.before[first + part]
+        before[np.uint64(group + 1)] = before[np.uint64(group)] + (totals >> np.uint64(16 * part) & np.uint64(0xFFFF))
+
+
+@kernel
+def build(index: Index, base: Bits, window: Window, new: Bits | None, changed: NDArray[np.uint32]) -> int:
+    """Index `base`. Given `new`, also list where it differs, in the same pass, and return how many places."""
+    count, groups = 0, -(-len(base) // _GROUP)
+    for kind in range(CLASSES):
+        index.before[kind, 0] = 0
+    for group in range(groups):
+        at = group * _PLANES * _GROUP_WORDS
+        for word in range(_GROUP_WORDS):
+            first = group * _GROUP + word * 64
+            if first + 64 <= len(base):
+                elements = load(base, first, 64)
+                exponents = simd.low_bytes(elements >> window.shift) & window.mask
+                kinds = simd.at_most(simd.shortfall(exponents, window.top), CLASSES - 1)
+                for plane in range(_PLANES):
+                    index.planes[np.uint64(at + plane * _GROUP_WORDS + word)] = (kinds & 1 << plane) != 0
+                if new is not None:
+                    count = list_set_bits(elements != load(new, first, 64), first, changed, count)
+                continue
+            for plane in range(_PLANES):
+                bitmap = np.uint64(0)
+                for position in range(first, len(base)):
+                    bitmap |= np.uint64(class_of(base[position], window) >> plane & 1) << np.uint64(position - first)
+                index.planes[at + plane * _GROUP_WORDS + word] = bitmap
+            if new is not None:
+                for position in range(first, len(base)):
+                    changed[count] = position
+                    count += base[position] != new[position]
+        # Written out, so that the classes are constants and share their bit operations.
+        _count_four_classes(index, group, 0)
+        _count_four_classes(index, group, 4)
+        _count_four_classes(index, group, 8)
+        _count_four_classes(index, group, 12)
+    for kind in range(CLASSES):
+        index.sizes[kind] = index.before[kind, groups]
+        for beyond in range(groups, groups + _SEARCH_LANES):
+            index.before[kind, beyond] = 0xFFFFFFFF  # Ends every search.
+    index.sizes[0] -= groups * _GROUP - len(base)  # The last group's padding was counted as class 0.
+    return count
+
+
+@inlined
+def rank_of(index: Index, kind: int, position: int) -> int:
+    """How many members of the class come before this one."""
+    group, word = position >> 9, position >> 6 & 7
+    members = _members(index.planes, group, kind)
+    through_word = np.int64(lane(simd.running_sum(popcount(members)), word))
+    from_here = popcount(lane(members, word) >> np.uint64(position & 63))
+    rank: int = index.before[np.uint64(kind), np.uint64(group)] + through_word - from_here
+    return rank
+
+
+@inlined
+def _nth_set_bit(bitmap: Any, rank: int) -> int:
+    offset = 0
+    for level in range(3):
+        width = 32 >> level
+        below = popcount(bitmap >> np.uint64(offset) << np.uint64(64 - width))
+        is_above = (below - rank - 1) >> 63  # All ones or all zeros, so that there is no branch to mispredict.
+        rank -= below & is_above
+        offset += width & is_above
+    bit: int = wide(_NTH_BIT[bitmap >> np.uint64(offset) & np.uint64(0xFF), np.uint64(rank)])
+    return offset + bit
+
+
+@kernel
+def ranks_to_positions(index: Index, kind: int, ranks: NDArray[np.uint32]) -> None:
+    """In place. The ranks must rise, and be less than the class's size."""
+    group, before = 0, index.before[kind]
+    for entry in range(len(ranks)):
+        passed = _SEARCH_LANES
+        while passed == _SEARCH_LANES:
+            passed = popcount(load(before, group + 1, _SEARCH_LANES) <= ranks[entry])
+            group += passed
+        rank = np.int64(ranks[entry]) - np.int64(before[np.uint64(group)])
+        members = _members(index.planes, group, kind)
+        counts = popcount(members)
+        through = simd.running_sum(counts)
+        word = popcount(through <= rank)
+        bit = _nth_set_bit(lane(members, word), wide(rank - np.int64(lane(through - counts, word))))
+        ranks[entry] = group * _GROUP + word * 64 + bit

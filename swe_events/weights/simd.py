@@ -1,0 +1,213 @@
+"""Vectors and bit counts for numba kernels, as portable LLVM IR. LLVM picks the instructions for the machine.
+
+A vector's lanes are unsigned. It takes `& | ^ + - << >>` with another vector or an integer.
+Its comparisons, `!=` and `<=`, give a bitmap with one bit for each lane. Nothing here checks bounds.
+
+numba's cache notices a change only in a kernel's own file, so clear `__pycache__` after editing one that it calls.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.datamodel import models
+from numba.core.datamodel.registry import register_default
+from numba.core.extending import intrinsic, lower_builtin, type_callable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_I1, _I32, _I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+
+
+def kernel(function: Function) -> Function:
+    """Compiled on first use, and run without the GIL. Kernels never allocate, so they need no reference counts."""
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return cast(Function, numba.njit(nogil=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A part of a kernel. Only kernels can call it."""
+    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    return cast(Function, numba.njit(**options)(function))
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int, bits: int) -> None:
+        self.lanes, self.bits = lanes, bits
+        super().__init__(f"Vector({lanes} x u{bits})")
+
+    @property
+    def llvm(self) -> Any:
+        return ir.VectorType(ir.IntType(self.bits), self.lanes)
+
+
+@register_default(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)  # type: ignore[no-untyped-call]
+
+
+def _instruction(define: Callable[..., Any]) -> Callable[..., Any]:
+    """`define` takes the arguments' types, and returns the signature and the function that emits the IR."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(define))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    first = arguments[0].type
+    suffix = f"v{first.count}{first.element}" if isinstance(first, ir.VectorType) else str(first)
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.{suffix}"), arguments)
+
+
+def _resize(builder: Any, value: Any, width: int) -> Any:
+    return (
+        builder.trunc(value, ir.IntType(width)) if value.type.width > width else builder.zext(value, ir.IntType(width))
+    )
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
+
+
+def _spread(builder: Any, value: Any, like: Any) -> Any:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    first = builder.insert_element(like.type(None), _resize(builder, value, like.type.element.width), _I32(0))
+    return _shuffle(builder, first, first, [0] * like.type.count)
+
+
+def _address(context: Any, builder: Any, array_type: Any, arguments: Any, pointee: Any) -> Any:
+    array, index = arguments[:2]
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [_resize(builder, index, 64)]), pointee.as_pointer())
+
+
+def _define_operator(symbol: Any, emit: Callable[[Any, Any, Any], Any], result: Any = None) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        fits = isinstance(left, Vector) and (left == right or isinstance(right, types.Integer))
+        return (result or left) if fits else None
+
+    def lower(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return emit(builder, arguments[0], _spread(builder, arguments[1], arguments[0]))
+
+    type_callable(symbol)(lambda _context: typer)
+    lower_builtin(symbol, Vector, Vector)(lower)
+    lower_builtin(symbol, Vector, types.Integer)(lower)
+
+
+def _comparison(symbol: str) -> Callable[[Any, Any, Any], Any]:
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        bitmap = builder.bitcast(builder.icmp_unsigned(symbol, left, right), ir.IntType(left.type.count))
+        return _resize(builder, bitmap, 64)
+
+    return emit
+
+
+_define_operator(operator.and_, ir.IRBuilder.and_)
+_define_operator(operator.or_, ir.IRBuilder.or_)
+_define_operator(operator.xor, ir.IRBuilder.xor)
+_define_operator(operator.add, ir.IRBuilder.add)
+_define_operator(operator.sub, ir.IRBuilder.sub)
+_define_operator(operator.lshift, ir.IRBuilder.shl)
+_define_operator(operator.rshift, ir.IRBuilder.lshr)
+_define_operator(operator.ne, _comparison("!="), types.uint64)
+_define_operator(operator.le, _comparison("<="), types.uint64)
+
+
+@_instruction
+def load(_typing: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """`lanes` elements of a contiguous array, from a flat index on. `lanes` must be a constant."""
+    vector = Vector(lanes.literal_value, array.dtype.bitwidth)
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, arguments, vector.llvm), align=1)
+
+    return vector(array, types.int64, lanes), emit
+
+
+@_instruction
+def load_word(_typing: Any, array: Any, _index: Any) -> Any:
+    """The eight bytes from an index on, at any alignment."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, arguments, _I64), align=1)
+
+    return types.int64(array, types.int64), emit
+
+
+@_instruction
+def lane(_typing: Any, vector: Any, _index: Any) -> Any:
+    return types.uint64(vector, types.int64), lambda _c, builder, _s, given: _resize(
+        builder, builder.extract_element(*given), 64
+    )
+
+
+@_instruction
+def low_bytes(_typing: Any, vector: Any) -> Any:
+    narrow = Vector(vector.lanes, 8)
+    return narrow(vector), lambda _c, builder, _s, given: builder.trunc(given[0], narrow.llvm)
+
+
+@_instruction
+def at_most(_typing: Any, vector: Any, _limit: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return _call(builder, "umin", vector.llvm, arguments[0], _spread(builder, arguments[1], arguments[0]))
+
+    return vector(vector, types.int64), emit
+
+
+@_instruction
+def shortfall(_typing: Any, vector: Any, _level: Any) -> Any:
+    """By how much each lane is below the level, or 0."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return _call(builder, "usub.sat", vector.llvm, _spread(builder, arguments[1], arguments[0]), arguments[0])
+
+    return vector(vector, types.int64), emit
+
+
+@_instruction
+def running_sum(_typing: Any, vector: Any) -> Any:
+    """Each lane plus all before it."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        sums, count = arguments[0], vector.lanes
+        for level in range(count.bit_length() - 1):
+            moved = _shuffle(builder, vector.llvm(None), sums, [count + n - (1 << level) for n in range(count)])
+            sums = builder.add(sums, moved)
+        return sums
+
+    return vector(vector), emit
+
+
+@_instruction
+def popcount(_typing: Any, value: Any) -> Any:
+    """The set bits of a word, or of each lane."""
+    signature = value(value) if isinstance(value, Vector) else types.int64(types.uint64)
+    return signature, lambda _c, builder, _s, given: _call(builder, "ctpop", given[0].type, given[0])
+
+
+@_instruction
+def trailing_zeros(_typing: Any, _word: Any) -> Any:
+    """64 for 0."""
+    return types.int64(types.uint64), lambda _c, builder, _s, given: _call(builder, "cttz", _I64, given[0], _I1(0))
+
+
+@_instruction
+def bit_length(_typing: Any, _word: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.sub(_I64(64), _call(builder, "ctlz", _I64, arguments[0], _I1(0)))
+
+    return types.int64(types.uint64), emit
+
+
+@_instruction
+def wide(_typing: Any, _number: Any) -> Any:
+    """As an int64. numba's `int` keeps the type it is given, and a uint64 that meets an int64 becomes a float."""
+    return types.int64(types.int64), lambda _c, _builder, _s, given: given[0]
