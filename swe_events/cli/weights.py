@@ -1,4 +1,4 @@
-"""`weights export`."""
+"""`weights export`, `weights diff` and `weights apply`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +10,9 @@ from swe_events.cli.terminal import say, say_json
 from swe_events.errors import RunError
 
 app = typer.Typer(help="Work with weights.", no_args_is_help=True)
+
+BaseArgument = Annotated[Path, typer.Argument(metavar="BASE", help="A safetensors file, or a model folder.")]
+ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="By default, all cores.")]
 
 
 @app.command()
@@ -36,3 +39,44 @@ def export(
         say_json({"version": manifest.version, "step": manifest.step, "checksum": manifest.checksum})
     else:
         say(f"Wrote version {manifest.version} (step {manifest.step}, checksum {manifest.checksum}) to {output}")
+
+
+@app.command()
+def diff(
+    base: BaseArgument,
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="A later version of it.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DELTA", help="A new file.")],
+    codec: Annotated[str, typer.Option(help="steps, or xor-zstd.")] = "steps",
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the delta that turns BASE into NEW, byte for byte."""
+    from swe_events.weights.codecs import BY_NAME
+    from swe_events.weights.diffing import write_delta
+
+    if codec not in BY_NAME:
+        raise RunError(f'there is no codec "{codec}"; choose {" or ".join(BY_NAME)}')
+    summary = write_delta(base, new, output, BY_NAME[codec], threads)
+    if as_json:
+        say_json(summary._asdict())
+    else:
+        share = summary.delta_bytes / summary.new_bytes
+        say(f"Wrote {output}: {summary.delta_bytes:,} bytes, {share:.3%} of the {summary.new_bytes:,} in {new}")
+
+
+@app.command()
+def apply(
+    base: BaseArgument,
+    delta: Annotated[Path, typer.Argument(metavar="DELTA", help="What `weights diff` wrote.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="A new file or folder.")],
+    threads: ThreadsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Rebuild the new version from BASE and DELTA, and verify every byte."""
+    from swe_events.weights.diffing import apply_delta
+
+    summary = apply_delta(base, delta, output, threads)
+    if as_json:
+        say_json(summary._asdict())
+    else:
+        say(f"Wrote {output}: {summary.new_bytes:,} bytes, all verified")

@@ -8,7 +8,7 @@ place with the buffer's size.
 import numpy as np
 from numpy.typing import NDArray
 
-from swe_events.weights.simd import bit_length, inlined, kernel, load_word, trailing_zeros, wide
+from swe_events.weights.simd import bit_length, inlined, kernel, load_word, popcount, trailing_zeros, wide
 
 Words = NDArray[np.uint64]
 """What a writer fills. The first word must start as 0."""
@@ -17,7 +17,8 @@ Padded = NDArray[np.uint8]
 Numbers = NDArray[np.uint32]
 
 PADDING = 8
-MAX_DIVISOR = 1 << 30
+MAX_ORDER = 31
+_PEEK_BITS = 56
 _UNARY_LIMIT = 8
 _MAX_NUMBER_BITS = 32
 
@@ -32,7 +33,7 @@ def write_bits(words: Words, at: int, value: int, count: int) -> int:
 
 @inlined
 def peek(data: Padded, at: int) -> int:
-    """The low 57 bits are the stream's."""
+    """The low 56 bits are the stream's."""
     word: int = load_word(data, min(at >> 3, len(data) - PADDING))
     return word >> (at & 7)
 
@@ -56,85 +57,102 @@ def read_number(data: Padded, at: int, order: int) -> tuple[int, int]:
 
 
 @inlined
-def write_golomb(words: Words, at: int, number: int, divisor: int) -> int:
-    quotient = wide(np.uint32(number) // np.uint32(divisor))
-    remainder = number - quotient * divisor
-    width = bit_length(divisor) - 1
-    short = (2 << width) - divisor
-    # Arithmetic instead of branches, here and in the reader: which remainders are long cannot be predicted.
-    is_long = (short - remainder - 1) >> 63
-    excess = (remainder - short) & is_long
-    code = remainder - excess + (excess >> 1) | (excess & 1) << width
+def write_length(words: Words, at: int, number: int, order: int) -> int:
+    """Rice, which turns into Exp-Golomb for outliers."""
+    quotient, remainder = number >> order, number & (1 << order) - 1
     if quotient < _UNARY_LIMIT:
-        return write_bits(words, at, (code << 1 | 1) << quotient, quotient + 1 + width - is_long)
+        return write_bits(words, at, (remainder << 1 | 1) << quotient, quotient + 1 + order)
     at = write_number(words, write_bits(words, at, 0, _UNARY_LIMIT), quotient - _UNARY_LIMIT, 0)
-    return write_bits(words, at, code, width - is_long)
+    return write_bits(words, at, remainder, order)
 
 
 @inlined
-def read_golomb(data: Padded, at: int, divisor: int) -> tuple[int, int]:
+def read_length(data: Padded, at: int, order: int) -> tuple[int, int]:
     bits = peek(data, at)
     quotient = trailing_zeros(bits)
     if quotient < _UNARY_LIMIT:
-        bits, at = bits >> 1 >> quotient, at + quotient + 1
-    else:
-        beyond, at = read_number(data, at + _UNARY_LIMIT, 0)
-        quotient, bits = _UNARY_LIMIT + beyond, peek(data, at)
-        if quotient >> 31:
-            raise ValueError("a number is absurdly large")
-    width = bit_length(divisor) - 1
-    short = (2 << width) - divisor
-    code = bits & (1 << width) - 1
-    is_long = (short - code - 1) >> 63
-    return quotient * divisor + code + ((code - short + (bits >> width & 1)) & is_long), at + width - is_long
+        return quotient << order | bits >> quotient + 1 & (1 << order) - 1, at + quotient + 1 + order
+    beyond, at = read_number(data, at + _UNARY_LIMIT, 0)
+    if beyond >> MAX_ORDER - order:
+        raise ValueError("a step is absurdly long")
+    return _UNARY_LIMIT + beyond << order | peek(data, at) & (1 << order) - 1, at + order
 
 
 @inlined
-def _gap_divisor(listed: int, size: int) -> int:
-    """The best divisor for geometric gaps is near ln 2 times their mean."""
-    return max(1, (177 * size + 43 * listed) // (256 * (listed + 1)))
+def _gap_order(count: int, size: int) -> int:
+    """The best Rice parameter, if the gaps are geometric."""
+    length: int = bit_length(31 * (2 * size - count) // (64 * (count + 1)))
+    return max(0, length - 1)
 
 
 @kernel
-def write_subset(words: Words, at: int, members: Numbers, size: int) -> int:
-    """Rising numbers below `size`, as gaps. The reader must know how many there are, and `size`."""
-    count, expected = len(members), 0
-    if 2 * count <= size:
-        divisor = _gap_divisor(count, size)
-        for entry in range(count):
-            at = write_golomb(words, at, wide(members[entry]) - expected, divisor)
-            expected = wide(members[entry]) + 1
-        return at
-    divisor, gap = _gap_divisor(size - count, size), 0
-    for entry in range(count + 1):  # Those left out are fewer, so list them instead.
-        member = wide(members[entry]) if entry < count else size
-        for _ in range(expected, member):
-            at, gap = write_golomb(words, at, gap, divisor), 0
-        expected, gap = member + 1, gap + 1
+def _write_gaps(words: Words, at: int, members: Numbers, size: int) -> int:
+    """Rice codes, with all the remainders before all the quotients, so that no code's place waits on the last."""
+    order, expected = _gap_order(len(members), size), 0
+    for entry in range(len(members)):
+        at = write_bits(words, at, wide(members[entry]) - expected & (1 << order) - 1, order)
+        expected = wide(members[entry]) + 1
+    expected = 0
+    for entry in range(len(members)):
+        quotient = wide(members[entry]) - expected >> order
+        while quotient >= _PEEK_BITS:
+            at, quotient = write_bits(words, at, 0, _PEEK_BITS), quotient - _PEEK_BITS
+        at = write_bits(words, at, 1 << quotient, quotient + 1)
+        expected = wide(members[entry]) + 1
     return at
 
 
 @kernel
-def read_subset(data: Padded, at: int, members: Numbers, size: int) -> int:
+def _read_gaps(data: Padded, at: int, members: Numbers, size: int) -> int:
+    order, entry, remainders, member = _gap_order(len(members), size), 0, 0, -1
+    window = end = quotients_at = at + len(members) * order
+    while entry < len(members):
+        if window >> 3 >= len(data):
+            raise ValueError("the positions are cut short")
+        ones = peek(data, window) & (1 << _PEEK_BITS) - 1
+        for _ in range(min(popcount(ones), len(members) - entry)):
+            end = window + trailing_zeros(ones) + 1
+            ones &= ones - 1
+            remainders += peek(data, at) & (1 << order) - 1
+            # The zeros so far are the sum of the quotients.
+            member = (end - quotients_at - entry - 1 << order) + remainders + entry
+            members[np.uint64(entry)] = member
+            at, entry = at + order, entry + 1
+        window += _PEEK_BITS
+    if member >= size:
+        raise ValueError("a position lies outside its class")
+    return end
+
+
+@kernel
+def _complement(members: Numbers, others: Numbers) -> None:
+    """Fill `others` with the numbers below their joint count that are not members."""
+    for entry in range(len(others)):
+        others[entry] = 0
+    for entry in range(len(members)):
+        others_before = wide(members[entry]) - entry
+        if others_before < len(others):
+            others[others_before] = entry + 1
+    skipped = 0
+    for entry in range(len(others)):
+        skipped = max(skipped, wide(others[entry]))
+        others[entry] = entry + skipped
+
+
+@kernel
+def write_subset(words: Words, at: int, members: Numbers, size: int, spare: Numbers) -> int:
+    """Rising numbers below `size`, or those left out if they are fewer. The reader must know the count and `size`."""
+    if 2 * len(members) <= size:
+        return _write_gaps(words, at, members, size)
+    _complement(members, spare[: size - len(members)])
+    return _write_gaps(words, at, spare[: size - len(members)], size)
+
+
+@kernel
+def read_subset(data: Padded, at: int, members: Numbers, size: int, spare: Numbers) -> int:
     """Fills `members` with rising numbers below `size`, whatever the stream holds, or raises."""
-    count, expected = len(members), 0
-    if 2 * count <= size:
-        divisor = _gap_divisor(count, size)
-        for entry in range(count):
-            gap, at = read_golomb(data, at, divisor)
-            expected += gap + 1
-            if expected > size:
-                raise ValueError("a position lies outside its class")
-            members[entry] = expected - 1
-        return at
-    divisor, filled = _gap_divisor(size - count, size), 0
-    for left_out in range(size - count + 1):
-        gap = count - filled
-        if left_out < size - count:
-            gap, at = read_golomb(data, at, divisor)
-        if filled + gap > count:
-            raise ValueError("a position lies outside its class")
-        for entry in range(filled, filled + gap):
-            members[entry] = entry + left_out
-        filled += gap
+    if 2 * len(members) <= size:
+        return _read_gaps(data, at, members, size)
+    at = _read_gaps(data, at, spare[: size - len(members)], size)
+    _complement(spare[: size - len(members)], members)
     return at

@@ -18,6 +18,7 @@ _PLANES = 4
 _GROUP_WORDS = 8
 _GROUP = 64 * _GROUP_WORDS
 _SEARCH_LANES = 16
+_PREFETCH_BYTES = 2048
 _SAMPLES = 61
 _ONE = np.uint64(1)
 _NTH_BIT = np.array([[*(bit for bit in range(8) if byte >> bit & 1), *[0] * 8][:8] for byte in range(256)], np.uint8)
@@ -38,25 +39,36 @@ class Index(NamedTuple):
     """[classes, groups and padding]: members in earlier groups."""
     sizes: NDArray[np.int64]
     """[classes]: members in all."""
+    places: NDArray[np.uint32]
+    bitmaps: NDArray[np.uint64]
+    """With `places`, room for look-ups in progress."""
 
     @classmethod
     def with_room_for(cls, elements: int) -> Self:
-        groups = -(-elements // _GROUP)
+        groups = elements // _GROUP + 1
         return cls(
-            np.empty(groups * _PLANES * _GROUP_WORDS, np.uint64),
+            _aligned_words(groups * _PLANES * _GROUP_WORDS),
             np.empty((CLASSES, groups + _SEARCH_LANES), np.uint32),
             np.empty(CLASSES, np.int64),
+            np.empty(elements, np.uint32),
+            np.empty(elements, np.uint64),
         )
+
+
+def _aligned_words(count: int) -> NDArray[np.uint64]:
+    """So that a group's bitmap is one cache line, not parts of two."""
+    words = np.empty(count + _GROUP_WORDS, np.uint64)
+    return words[-words.ctypes.data % 64 // 8 :][:count]
 
 
 @inlined
 def choose_top(bits: Bits, shift: int, mask: int) -> int:
-    """One above the largest exponent in a sample: larger elements are too few to deserve classes of their own."""
+    """The largest exponent in a sample: larger elements are too few to deserve classes of their own."""
     top = 0
     for sample in range(_SAMPLES):
         exponent = wide(bits[sample * len(bits) // _SAMPLES]) >> shift & mask
         if exponent < mask:  # Not an infinity or a NaN.
-            top = max(top, exponent + 1)
+            top = max(top, exponent)
     return top
 
 
@@ -95,50 +107,79 @@ def _count_four_classes(index: Index, group: int, first: int) -> None:
     counts = popcount(_members(index.planes, group, first))
     for part in range(1, 4):
         counts = counts | popcount(_members(index.planes, group, first + part)) << 16 * part
-    totals = lane(simd.running_sum(counts), _GROUP_WORDS - 1)
+    totals = simd.total(counts)
     for part in range(4):
         before = index.before[first + part]
         before[np.uint64(group + 1)] = before[np.uint64(group)] + (totals >> np.uint64(16 * part) & np.uint64(0xFFFF))
 
 
+@inlined
+def _classify_group(planes: NDArray[np.uint64], group: int, base: Bits, window: Window) -> None:
+    for word in range(_GROUP_WORDS):
+        first = group * _GROUP + word * 64
+        _prefetch_word(base, first)
+        exponents = simd.narrow(load(base, first, 64) >> window.shift, 8) & window.mask
+        kinds = simd.at_most(simd.shortfall(exponents, window.top), CLASSES - 1)
+        for plane in range(_PLANES):
+            planes[np.uint64((group * _PLANES + plane) * _GROUP_WORDS + word)] = (kinds & 1 << plane) != 0
+
+
+@inlined
+def _classify_short_group(planes: NDArray[np.uint64], group: int, base: Bits, window: Window) -> None:
+    for word in range(_GROUP_WORDS):
+        first = group * _GROUP + word * 64
+        for plane in range(_PLANES):
+            bitmap = 0
+            for bit in range(min(64, len(base) - first)):
+                bitmap |= (class_of(base[first + bit], window) >> plane & 1) << bit
+            planes[(group * _PLANES + plane) * _GROUP_WORDS + word] = bitmap
+
+
+@inlined
+def _prefetch_word(bits: Bits, first: int) -> None:
+    """The hardware's own prefetcher falls behind a loop that does this much for each line."""
+    width = bits.itemsize
+    for line in range(width):
+        simd.prefetch(bits, first + (_PREFETCH_BYTES + 64 * line) // width)
+
+
+@inlined
+def _count_group(index: Index, group: int) -> None:
+    # Written out, so that the classes are constants and share their bit operations.
+    _count_four_classes(index, group, 0)
+    _count_four_classes(index, group, 4)
+    _count_four_classes(index, group, 8)
+    _count_four_classes(index, group, 12)
+
+
 @kernel
 def build(index: Index, base: Bits, window: Window, new: Bits | None, changed: NDArray[np.uint32]) -> int:
     """Index `base`. Given `new`, also list where it differs, in the same pass, and return how many places."""
-    count, groups = 0, -(-len(base) // _GROUP)
+    count, whole_groups = 0, len(base) // _GROUP
     for kind in range(CLASSES):
         index.before[kind, 0] = 0
-    for group in range(groups):
-        at = group * _PLANES * _GROUP_WORDS
-        for word in range(_GROUP_WORDS):
-            first = group * _GROUP + word * 64
-            if first + 64 <= len(base):
-                elements = load(base, first, 64)
-                exponents = simd.low_bytes(elements >> window.shift) & window.mask
-                kinds = simd.at_most(simd.shortfall(exponents, window.top), CLASSES - 1)
-                for plane in range(_PLANES):
-                    index.planes[np.uint64(at + plane * _GROUP_WORDS + word)] = (kinds & 1 << plane) != 0
-                if new is not None:
-                    count = list_set_bits(elements != load(new, first, 64), first, changed, count)
-                continue
-            for plane in range(_PLANES):
-                bitmap = np.uint64(0)
-                for position in range(first, len(base)):
-                    bitmap |= np.uint64(class_of(base[position], window) >> plane & 1) << np.uint64(position - first)
-                index.planes[at + plane * _GROUP_WORDS + word] = bitmap
-            if new is not None:
-                for position in range(first, len(base)):
-                    changed[count] = position
-                    count += base[position] != new[position]
-        # Written out, so that the classes are constants and share their bit operations.
-        _count_four_classes(index, group, 0)
-        _count_four_classes(index, group, 4)
-        _count_four_classes(index, group, 8)
-        _count_four_classes(index, group, 12)
+    for group in range(whole_groups):
+        _classify_group(index.planes, group, base, window)
+        if group:  # One behind, because a vector load of words that were just stored would stall.
+            _count_group(index, group - 1)
+        if new is not None:
+            for word in range(_GROUP_WORDS):
+                first = group * _GROUP + word * 64
+                _prefetch_word(new, first)
+                count = list_set_bits(load(base, first, 64) != load(new, first, 64), first, changed, count)
+    _classify_short_group(index.planes, whole_groups, base, window)
+    if new is not None:
+        for position in range(whole_groups * _GROUP, len(base)):
+            changed[count] = position
+            count += base[position] != new[position]
+    groups = whole_groups + 1
+    for group in range(max(0, whole_groups - 1), groups):
+        _count_group(index, group)
     for kind in range(CLASSES):
         index.sizes[kind] = index.before[kind, groups]
         for beyond in range(groups, groups + _SEARCH_LANES):
             index.before[kind, beyond] = 0xFFFFFFFF  # Ends every search.
-    index.sizes[0] -= groups * _GROUP - len(base)  # The last group's padding was counted as class 0.
+    index.sizes[0] -= groups * _GROUP - len(base)  # The short group's padding was counted as class 0.
     return count
 
 
@@ -147,7 +188,7 @@ def rank_of(index: Index, kind: int, position: int) -> int:
     """How many members of the class come before this one."""
     group, word = position >> 9, position >> 6 & 7
     members = _members(index.planes, group, kind)
-    through_word = np.int64(lane(simd.running_sum(popcount(members)), word))
+    through_word = np.int64(lane(simd.running_sum(simd.narrow(popcount(members), 16)), word))
     from_here = popcount(lane(members, word) >> np.uint64(position & 63))
     rank: int = index.before[np.uint64(kind), np.uint64(group)] + through_word - from_here
     return rank
@@ -166,19 +207,42 @@ def _nth_set_bit(bitmap: Any, rank: int) -> int:
     return offset + bit
 
 
-@kernel
-def ranks_to_positions(index: Index, kind: int, ranks: NDArray[np.uint32]) -> None:
-    """In place. The ranks must rise, and be less than the class's size."""
-    group, before = 0, index.before[kind]
+@inlined
+def _find_groups(index: Index, kind: int, ranks: NDArray[np.uint32]) -> None:
+    before, groups = index.before[kind], index.places
+    # Where ranks are close, starting from an earlier one's group lets several searches run at once.
+    lag = min(8, 1 + 4 * _GROUP * len(ranks) // index.sizes.sum())
     for entry in range(len(ranks)):
-        passed = _SEARCH_LANES
+        group, passed = wide(groups[np.uint64(entry - lag)]) if entry >= lag else 0, _SEARCH_LANES
         while passed == _SEARCH_LANES:
             passed = popcount(load(before, group + 1, _SEARCH_LANES) <= ranks[entry])
             group += passed
-        rank = np.int64(ranks[entry]) - np.int64(before[np.uint64(group)])
-        members = _members(index.planes, group, kind)
-        counts = popcount(members)
+        groups[entry] = group
+        ranks[entry] -= before[np.uint64(group)]
+        for plane in range(_PLANES):
+            simd.prefetch(index.planes, (group * _PLANES + plane) * _GROUP_WORDS)
+
+
+@inlined
+def _find_words(index: Index, kind: int, ranks: NDArray[np.uint32]) -> None:
+    for entry in range(len(ranks)):
+        members = _members(index.planes, wide(index.places[entry]), kind)
+        counts = simd.narrow(popcount(members), 16)
         through = simd.running_sum(counts)
-        word = popcount(through <= rank)
-        bit = _nth_set_bit(lane(members, word), wide(rank - np.int64(lane(through - counts, word))))
-        ranks[entry] = group * _GROUP + word * 64 + bit
+        word = popcount(through <= ranks[entry])
+        index.bitmaps[entry] = lane(members, word)
+        index.places[entry] = index.places[entry] * _GROUP + word * 64
+        ranks[entry] -= lane(through - counts, word)
+
+
+@kernel
+def ranks_to_positions(index: Index, kind: int, ranks: NDArray[np.uint32]) -> None:
+    """In place. The ranks must rise, and be less than the class's size.
+
+    Three short loops narrow each rank to a group, a word and a bit. A processor overlaps their rounds, but not those
+    of one long loop.
+    """
+    _find_groups(index, kind, ranks)
+    _find_words(index, kind, ranks)
+    for entry in range(len(ranks)):
+        ranks[entry] = index.places[entry] + _nth_set_bit(index.bitmaps[entry], wide(ranks[entry]))

@@ -33,7 +33,7 @@ def kernel(function: Function) -> Function:
 
 def inlined(function: Function) -> Function:
     """A part of a kernel. Only kernels can call it."""
-    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
     return cast(Function, numba.njit(**options)(function))
 
 
@@ -142,6 +142,20 @@ def load_word(_typing: Any, array: Any, _index: Any) -> Any:
 
 
 @_instruction
+def prefetch(_typing: Any, array: Any, _index: Any) -> Any:
+    """Start loading an element's cache line. Harmless at any index."""
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, array, arguments, ir.IntType(8))
+        signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # For reading, into every level, as data.
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), emit
+
+
+@_instruction
 def lane(_typing: Any, vector: Any, _index: Any) -> Any:
     return types.uint64(vector, types.int64), lambda _c, builder, _s, given: _resize(
         builder, builder.extract_element(*given), 64
@@ -149,9 +163,16 @@ def lane(_typing: Any, vector: Any, _index: Any) -> Any:
 
 
 @_instruction
-def low_bytes(_typing: Any, vector: Any) -> Any:
-    narrow = Vector(vector.lanes, 8)
-    return narrow(vector), lambda _c, builder, _s, given: builder.trunc(given[0], narrow.llvm)
+def narrow(_typing: Any, vector: Any, bits: Any) -> Any:
+    """The low bits of each lane. `bits` must be a constant."""
+    result = Vector(vector.lanes, bits.literal_value)
+    return result(vector, bits), lambda _c, builder, _s, given: builder.trunc(given[0], result.llvm)
+
+
+@_instruction
+def total(_typing: Any, vector: Any) -> Any:
+    """The sum of 64-bit lanes."""
+    return types.uint64(vector), lambda _c, builder, _s, given: _call(builder, "vector.reduce.add", _I64, given[0])
 
 
 @_instruction

@@ -1,7 +1,7 @@
 """The `steps` codec: which elements changed, and by how many representable values, given the base's exponents.
 
 An update of one size moves a small weight far more often than a large one. Within a class of equal exponents the
-changes are close to independent, so their gaps are geometric, and a Golomb code comes close to their entropy.
+changes are close to independent, so their gaps are geometric, and a Rice code comes close to their entropy.
 """
 
 from collections.abc import Iterator
@@ -31,6 +31,7 @@ class _Workspace(NamedTuple):
     classes: Index
     positions: Numbers
     ranks: Numbers
+    spare: Numbers
     steps: Steps
     bounds: Bounds
     stream: Words
@@ -49,6 +50,7 @@ def _workspace() -> Iterator[_Workspace]:
             Index.with_room_for(CHUNK_ELEMENTS),
             np.empty(CHUNK_ELEMENTS + 4, np.uint32),
             np.empty(CHUNK_ELEMENTS + 4, np.uint32),
+            np.empty(CHUNK_ELEMENTS // 2, np.uint32),
             np.empty(CHUNK_ELEMENTS, np.int32),
             np.empty(CLASSES + 1, np.int64),
             np.empty(_MAX_PAYLOAD_BYTES // 8 + 2, np.uint64),
@@ -144,8 +146,8 @@ def _write_payload(space: _Workspace, top: int) -> int:
             at = write_number(words, at, change << 1 ^ change >> 63, _count_order(previous))
             previous = stop - start
         if stop > start:
-            at = bit_codes.write_subset(words, at, space.ranks[start:stop], size)
-            at = _write_steps(words, at, space.steps[start:stop], space.positions)
+            at = bit_codes.write_subset(words, at, space.ranks[start:stop], size, space.spare)
+            at = _write_steps(words, at, space.steps[start:stop], space.positions, space.spare)
     return at
 
 
@@ -161,9 +163,9 @@ def _read_payload(space: _Workspace, data: Padded) -> int:
             if not 0 <= count <= size:
                 raise ValueError("a class has more changes than elements, or fewer than none")
             if count:
-                at = bit_codes.read_subset(data, at, space.positions[start : start + count], size)
+                at = bit_codes.read_subset(data, at, space.positions[start : start + count], size, space.spare)
                 exponent_index.ranks_to_positions(space.classes, kind, space.positions[start : start + count])
-                at = _read_steps(data, at, space.steps[start : start + count], space.ranks)
+                at = _read_steps(data, at, space.steps[start : start + count], space.ranks, space.spare)
                 start += count
     if (at + 7) >> 3 != len(data) - bit_codes.PADDING or peek(data, at):
         raise ValueError("the steps do not end where the payload does")
@@ -171,7 +173,7 @@ def _read_payload(space: _Workspace, data: Padded) -> int:
 
 
 @kernel
-def _write_steps(words: Words, at: int, steps: Steps, spare: Numbers) -> int:
+def _write_steps(words: Words, at: int, steps: Steps, long_ones: Numbers, spare: Numbers) -> int:
     """The signs, then which steps are longer than one, then their lengths."""
     long_count = 0
     for first in range(0, len(steps), _SIGNS_AT_ONCE):
@@ -179,26 +181,26 @@ def _write_steps(words: Words, at: int, steps: Steps, spare: Numbers) -> int:
         for bit in range(count):
             step = wide(steps[np.uint64(first + bit)])
             signs |= (step >> 63 & 1) << bit
-            spare[np.uint64(long_count)] = first + bit
+            long_ones[np.uint64(long_count)] = first + bit
             long_count += abs(step) > 1
         at = write_bits(words, at, signs, count)
     at = write_number(words, at, long_count, 0)
     if not long_count:
         return at
-    at = bit_codes.write_subset(words, at, spare[:long_count], len(steps))
-    # A geometric mean, because the few steps that cross zero are enormous.
+    at = bit_codes.write_subset(words, at, long_ones[:long_count], len(steps), spare)
+    # The mean of the logarithms, because the few steps that cross zero are enormous.
     total_bits = 0
     for entry in range(long_count):
-        total_bits += bit_length(abs(wide(steps[spare[entry]])) - 2)
-    divisor = min(max(1, int(2.0 ** (total_bits / long_count - 0.2) + 0.5)), bit_codes.MAX_DIVISOR)
-    at = write_number(words, at, divisor - 1, 0)
+        total_bits += bit_length(abs(wide(steps[long_ones[entry]])) - 2)
+    order = min((4 * total_bits + long_count) // (4 * long_count), bit_codes.MAX_ORDER)
+    at = write_number(words, at, order, 0)
     for entry in range(long_count):
-        at = bit_codes.write_golomb(words, at, abs(wide(steps[spare[entry]])) - 2, divisor)
+        at = bit_codes.write_length(words, at, abs(wide(steps[long_ones[entry]])) - 2, order)
     return at
 
 
 @kernel
-def _read_steps(data: Padded, at: int, steps: Steps, spare: Numbers) -> int:
+def _read_steps(data: Padded, at: int, steps: Steps, long_ones: Numbers, spare: Numbers) -> int:
     for first in range(0, len(steps), _SIGNS_AT_ONCE):
         signs = peek(data, at + first)
         for bit in range(min(_SIGNS_AT_ONCE, len(steps) - first)):
@@ -208,13 +210,13 @@ def _read_steps(data: Padded, at: int, steps: Steps, spare: Numbers) -> int:
         raise ValueError("a class has more long steps than changes")
     if not long_count:
         return at
-    at = bit_codes.read_subset(data, at, spare[:long_count], len(steps))
-    below_divisor, at = read_number(data, at, 0)
-    if below_divisor >= bit_codes.MAX_DIVISOR:
-        raise ValueError("a divisor is absurdly large")
+    at = bit_codes.read_subset(data, at, long_ones[:long_count], len(steps), spare)
+    order, at = read_number(data, at, 0)
+    if order > bit_codes.MAX_ORDER:
+        raise ValueError("a step is absurdly long")
     for entry in range(long_count):
-        excess, at = bit_codes.read_golomb(data, at, below_divisor + 1)
-        steps[spare[entry]] *= excess + 2
+        excess, at = bit_codes.read_length(data, at, order)
+        steps[long_ones[entry]] *= excess + 2
     return at
 
 

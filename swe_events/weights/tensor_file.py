@@ -68,11 +68,17 @@ def parse_header(header: bytes, source: object) -> dict[TensorSpec, int]:
     return offsets
 
 
-def map_tensors(path: Path, *, writable: bool = False) -> dict[TensorSpec, Bits]:
+def read_layout(path: Path) -> tuple[int, dict[TensorSpec, int]]:
+    """The size of the header and each tensor's offset, which together account for every byte of the file."""
     header = read_header(path)
     offsets = parse_header(header, path)
     expected = len(header) + sum(spec.size for spec in offsets)
     if path.stat().st_size != expected:
         raise BadWeights(f"{path} is truncated or padded: {path.stat().st_size:,} bytes, not {expected:,}")
+    return len(header), offsets
+
+
+def map_tensors(path: Path, *, writable: bool = False) -> dict[TensorSpec, Bits]:
+    _, offsets = read_layout(path)
     data = np.asarray(np.memmap(path, np.uint8, "r+" if writable else "r"))
     return {spec: data[offset : offset + spec.size].view(spec.bits_dtype) for spec, offset in offsets.items()}

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from swe_events.errors import RunError
 
 CHUNK_ELEMENTS = 1 << 20
+MAX_CHUNK_BYTES = 8 * CHUNK_ELEMENTS
 MAX_TENSOR_BYTES = 1 << 40
 
 Bits = NDArray[np.unsignedinteger[Any]]
@@ -66,6 +67,11 @@ class Chunk(NamedTuple):
     stop: int
 
 
+def chunks_of(spec: TensorSpec) -> Iterator[Chunk]:
+    length = spec.size // spec.bits_dtype.itemsize
+    return (Chunk(spec, start, min(start + CHUNK_ELEMENTS, length)) for start in range(0, length, CHUNK_ELEMENTS))
+
+
 class Weights:
     """Tensors in name order. Their bits may be arrays in memory or maps of a file."""
 
@@ -82,11 +88,7 @@ class Weights:
 
     @cached_property
     def chunks(self) -> list[Chunk]:
-        return [
-            Chunk(spec, start, min(start + CHUNK_ELEMENTS, len(self.bits[spec.name])))
-            for spec in self.specs
-            for start in range(0, len(self.bits[spec.name]), CHUNK_ELEMENTS)
-        ]
+        return [chunk for spec in self.specs for chunk in chunks_of(spec)]
 
     @property
     def size(self) -> int:

@@ -1,0 +1,159 @@
+"""From two models on disk to a delta file, and back. Inputs are only read, and an output is whole or absent."""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from swe_events.errors import RunError
+from swe_events.files import whole_or_absent
+from swe_events.weights.codecs import STEPS, Codec
+from swe_events.weights.delta_file import BaseFile, Contents, DeltaWriter, NewFile, open_delta
+from swe_events.weights.frames import Frame, apply_frame, encode_frame
+from swe_events.weights.model_files import (
+    LONE_FILE,
+    BasePieces,
+    ModelFile,
+    Piece,
+    file_checksum,
+    head_spec,
+    holds_tensors,
+    list_files,
+    open_file,
+)
+from swe_events.weights.tensor_file import parse_header
+from swe_events.weights.tensors import BadWeights, Bits, Chunk, TensorSpec, chunks_of, in_parallel
+
+
+class Summary(NamedTuple):
+    codec: str
+    files: int
+    new_bytes: int
+    delta_bytes: int
+
+
+def write_delta(base: Path, new: Path, delta: Path, codec: Codec = STEPS, threads: int | None = None) -> Summary:
+    base_files, new_files = ([open_file(model, name) for name in list_files(model)] for model in (base, new))
+    _check_output(delta, [base, new], is_folder=False)
+    head_sizes = {file.name: file.head.spec.size for file in new_files}
+    used = [file for file in base_files if file.tensors is not None or head_sizes.get(file.name) == file.head.spec.size]
+    pieces = BasePieces(used)
+    with whole_or_absent(delta) as scratch, scratch.open("xb") as output:
+        writer = DeltaWriter(output)
+        contents = Contents(
+            codec=codec.name,
+            base=_identify(base, [file.name for file in used], threads),
+            new=[_encode_file(file, pieces, codec, writer, threads) for file in new_files],
+        )
+        writer.finish(contents)
+    return _summarise(contents, delta)
+
+
+def apply_delta(base: Path, delta: Path, output: Path, threads: int | None = None) -> Summary:
+    with open_delta(delta) as (contents, frames):
+        _check_base(base, delta, contents, threads)
+        _check_output(output, [base, delta], is_folder=contents.new[0].name != LONE_FILE)
+        pieces = BasePieces(open_file(base, file.name) for file in contents.base)
+        with whole_or_absent(output) as scratch:
+            if contents.new_bytes > (free := shutil.disk_usage(scratch.parent).free):
+                raise RunError(f"{output} needs {contents.new_bytes:,} bytes, but its disk has only {free:,} free")
+            for file in contents.new:
+                _write_file(scratch / file.name, file, _rebuild(file, pieces, frames, str(delta), threads), delta)
+            if next(frames, None):
+                raise BadWeights(f"{delta} is corrupt: it holds more frames than its files have chunks")
+    return _summarise(contents, delta)
+
+
+def _summarise(contents: Contents, delta: Path) -> Summary:
+    return Summary(contents.codec, len(contents.new), contents.new_bytes, delta.stat().st_size)
+
+
+def _check_output(output: Path, inputs: Sequence[Path], is_folder: bool) -> None:
+    for given in inputs:
+        if output.resolve().is_relative_to(given.resolve()):
+            raise RunError(f"writing {output} would change the input {given}; give another output")
+    if output.is_symlink() or (output.exists() and not (is_folder and output.is_dir() and not any(output.iterdir()))):
+        raise RunError(f"{output} already exists; give a new {'or empty folder' if is_folder else 'file'}")
+
+
+def _identify(model: Path, names: Iterable[str], threads: int | None) -> list[BaseFile]:
+    return list(in_parallel(lambda name: BaseFile(name=name, checksum=file_checksum(model / name)), names, threads))
+
+
+def _check_base(base: Path, delta: Path, contents: Contents, threads: int | None) -> None:
+    present = set(list_files(base))
+
+    def first_difference(files: Sequence[BaseFile]) -> str | None:
+        for file in files:
+            if file.name not in present:
+                is_same_kind = LONE_FILE not in (file.name, *present)
+                kind = "a folder" if file.name else "a single file"
+                return f"{base} has no {file.name}" if is_same_kind else f"it was made from {kind}, unlike {base}"
+        for file, ours in zip(files, _identify(base, [file.name for file in files], threads), strict=True):
+            if file.checksum != ours.checksum:
+                return f"it was made from another {base / file.name}"
+        return None
+
+    if difference := first_difference(contents.base):
+        if not first_difference(contents.new):
+            raise BadWeights(f"{delta} is repeated: it is already applied to {base}")
+        raise BadWeights(f"{delta} has the wrong base, or is out of order: {difference}")
+
+
+def _encode_file(file: ModelFile, base: BasePieces, codec: Codec, writer: DeltaWriter, threads: int | None) -> NewFile:
+    def encode(job: tuple[Piece | None, Piece, Chunk]) -> tuple[Bits, bytes]:
+        before, piece, chunk = job
+        bits = piece.read(chunk)
+        return bits, encode_frame(before.read(chunk) if before else None, bits, chunk.spec.dtype, codec)[1]
+
+    pairs = [(base.for_head(file.name, file.head.spec.size), file.head)]
+    pairs += [(base.for_tensor(file.name, piece.spec), piece) for piece in file.tensors or ()]
+    jobs = ((before, piece, chunk) for before, piece in pairs for chunk in chunks_of(piece.spec))
+    checksum, size = xxhash.xxh3_128(), 0
+    for bits, frame in in_parallel(encode, jobs, threads):
+        writer.add(frame)
+        checksum.update(bits.data)
+        size += bits.nbytes
+    return NewFile(name=file.name, checksum=checksum.hexdigest(), size=size, head_size=file.head.spec.size)
+
+
+def _rebuild(
+    file: NewFile, base: BasePieces, frames: Iterator[Frame], source: str, threads: int | None
+) -> Iterator[Bits]:
+    """The file's chunks, in order. Its header comes first, and says which tensors follow."""
+
+    def decode(job: tuple[Piece | None, Chunk, Frame | None]) -> Bits:
+        before, chunk, frame = job
+        if frame is None:
+            raise BadWeights(f"{source} is corrupt: it holds fewer frames than its files have chunks")
+        bits = before.read(chunk) if before else np.zeros(chunk.stop - chunk.start, chunk.spec.bits_dtype)
+        apply_frame(frame, chunk, bits, source, locate=False)
+        return bits
+
+    def decode_all(pairs: Iterable[tuple[Piece | None, TensorSpec]]) -> Iterator[Bits]:
+        jobs = ((before, chunk, next(frames, None)) for before, spec in pairs for chunk in chunks_of(spec))
+        return in_parallel(decode, jobs, threads)
+
+    head = decode_all([(base.for_head(file.name, file.head_size), head_spec(file.head_size))])
+    specs: list[TensorSpec] = []
+    if holds_tensors(file.name):
+        head = iter(parts := list(head))
+        specs += parse_header(b"".join(part.data for part in parts), f"{source} is corrupt: the file it rebuilds")
+    if (size := file.head_size + sum(spec.size for spec in specs)) != file.size:
+        raise BadWeights(f"{source} is corrupt: it claims an absurd size of {size:,} bytes for a file of {file.size:,}")
+    yield from head
+    yield from decode_all((base.for_tensor(file.name, spec), spec) for spec in specs)
+
+
+def _write_file(path: Path, file: NewFile, chunks: Iterable[Bits], delta: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    checksum = xxhash.xxh3_128()
+    with path.open("xb") as output:
+        for bits in chunks:
+            output.write(bits.data)
+            checksum.update(bits.data)
+    if checksum.hexdigest() != file.checksum:
+        raise BadWeights(f"{delta} is corrupt: {file.name or 'what it rebuilds'} does not match its checksum")
