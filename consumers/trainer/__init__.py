@@ -7,6 +7,7 @@ import structlog
 from swe_events.bus import Bus, join_run
 from swe_events.config import Config
 from swe_events.events import BatchChosen, Step, VersionPublished
+from swe_events.models.process import prepare_process
 from swe_events.rl.episode import Episode
 from swe_events.weights.manifest import Manifest, manifest_key
 
@@ -19,6 +20,7 @@ log = structlog.get_logger(__name__)
 
 async def serve(config: Config) -> None:
     """Train until `config.steps`. Starting afresh and recovering from a crash are the same code."""
+    prepare_process(config.trainer.threads)
     async with join_run(config, "trainer") as bus:
         state = await anyio.to_thread.run_sync(TrainerState, config, bus.store, bus.run_id)
         async with open_journal(bus, config, state) as journal, open_intake(bus, config, state, journal) as intake:
@@ -35,6 +37,7 @@ async def serve(config: Config) -> None:
             except anyio.get_cancelled_exc_class():
                 state.save(intake.positions())
                 raise
+            await intake.drop_unusable()
             await anyio.to_thread.run_sync(state.save, intake.positions())
 
 

@@ -46,16 +46,19 @@ class Intake:
             if (batch := self._buffer.find(recorded.trajectory_ids)) is None:
                 raise RunError(f"the log has lost trajectories of step {step}; restore the broker's data")
             return recorded, batch
-        staleness = self._journal.staleness(step)
         while True:
-            while drop := self._buffer.next_drop(staleness, time.monotonic()):
-                await self._drop(drop)
+            await self.drop_unusable()
             if batch := self._buffer.next_batch(time.monotonic()):
-                decision = self._choose(step, batch, staleness)
+                decision = self._choose(step, batch, self._journal.staleness(step))
                 await self._journal.commit(decision)
                 self._given_up_in_a_row = 0
                 return decision, batch
             self._accept(await self._reader.poll() or [record async for record in self._reader.backlog()])
+
+    async def drop_unusable(self) -> None:
+        staleness = self._journal.staleness(self._state.step + 1)
+        while drop := self._buffer.next_drop(staleness, time.monotonic()):
+            await self._drop(drop)
 
     def settle(self, decision: BatchChosen) -> None:
         self._buffer.settle(decision.trajectory_ids, decision.groups)

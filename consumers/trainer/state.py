@@ -33,8 +33,6 @@ class TrainerState:
 
     def __init__(self, config: Config, store: Store, run_id: str) -> None:
         """Load the last checkpoint, or version 0, or else the pretrained model."""
-        if config.trainer.threads:
-            torch.set_num_threads(config.trainer.threads)
         self._config = config
         self._store = store
         self._publisher = Publisher(store, run_id, config.weights.snapshot_every, threads=config.trainer.threads)

@@ -28,12 +28,12 @@ class Progress:
         self._running: set[int] = set()
         self._finished: set[int] = set()
         self._delivered_up_to = 0
-        self.committed: int | None = None
+        self.committed = 0
 
     def start(self, offset: int) -> bool:
         """False for a record that a rebalance delivered again."""
         self._delivered_up_to = offset + 1
-        if offset in self._running or offset in self._finished:
+        if offset < self.committed or offset in self._running or offset in self._finished:
             return False
         self._running.add(offset)
         return True
@@ -116,7 +116,7 @@ async def _commit(consumer: Any, progress: dict[Any, Progress]) -> None:
     offsets = {
         partition: progress[partition].committable()
         for partition in consumer.assignment() & progress.keys()
-        if progress[partition].committable() != progress[partition].committed
+        if progress[partition].committable() > progress[partition].committed
     }
     if not offsets:
         return

@@ -30,7 +30,11 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     try:
-        build_app()(prog_name="swe-events")
+        sys.exit(build_app()(prog_name="swe-events", standalone_mode=False))
+    except typer.TyperException as error:
+        message = error.format_message()
+        print(message if "\n" in message else f"error: {message.rstrip('.')}; see --help", file=sys.stderr)
+        sys.exit(REFUSED_EXIT_CODE)
     except Exception as error:
         cause = root_cause(error)
         if isinstance(cause, BrokenPipeError):  # Whoever read our output has seen enough.

@@ -1,21 +1,34 @@
 """Every key of the TOML config. The docstrings become docs/configuration.md."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 DEFAULT_ENGINE_PORT = 30000
 
-Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+$"), BeforeValidator(lambda url: str(url).rstrip("/"))]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,99}$")]
-Servers = Annotated[
-    str,
-    Field(pattern=r"^\S+:\d{1,5}$"),
-    BeforeValidator(
-        lambda given: ",".join(map(str, given)) if isinstance(given, list) else str(given).replace(" ", "")
-    ),
+
+def _written_as(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"write it as {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _join_servers(given: object) -> str:
+    return (",".join(map(str, given)) if isinstance(given, list) else str(given)).replace(" ", "")
+
+
+Url = Annotated[
+    str, _written_as(r"https?://[^\s/]+/?", "http://host:port"), AfterValidator(lambda url: url.rstrip("/"))
 ]
+Name = Annotated[str, _written_as(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", "up to 100 letters, digits, - and _")]
+Servers = Annotated[str, BeforeValidator(_join_servers), _written_as(r"([^,/]+:\d{1,5},?)+", "host:port,host:port")]
+Function = Annotated[str, _written_as(r"[\w.]+:\w+", "module:function")]
+Device = Annotated[str, _written_as(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
 
 
 class Section(BaseModel):
@@ -29,7 +42,7 @@ class ModelConfig(Section):
     """A model on the Hugging Face hub, or a folder that holds one."""
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     """The precision of published weights. The trainer's forward pass sees the same rounded values."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: Device = "auto"
     """Where the trainer and the local engine compute. `auto` takes CUDA if there is one."""
 
 
@@ -58,7 +71,7 @@ class TasksConfig(Section):
     """A JSONL file of tasks. If unset, the built-in set."""
     held_out_share: float = Field(0.1, ge=0, lt=1)
     """The share of a file's tasks kept for evaluation, if none of them names its `split`."""
-    reward: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
+    reward: Function | None = None
     """`module:function`, called as `function(task, completion)`. If unset, passing the tests earns 1."""
     import_path: Path | None = None
     """Where to look for the reward's module, besides the working directory. If unset, the config's folder."""

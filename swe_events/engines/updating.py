@@ -52,6 +52,8 @@ class EngineUpdater:
             await self.engine.end_update()
             await self.engine.resume()
             update = Update(time.monotonic() - paused, audit)
+            if await self.engine.version() != copy.version:
+                raise EngineRefused("it answered as if it had taken the patch, but kept its version")
             if audit:
                 await self._audit(copy)
         except EngineRefused as error:

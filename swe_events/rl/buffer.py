@@ -65,8 +65,7 @@ class Buffer:
         for (group, _), attempt in self._attempts.items():
             if drop := self._judge(group, attempt, staleness, now):
                 return drop
-        # Masks whose trajectory never came are nobody's to account for.
-        self._attempts = {key: each for key, each in self._attempts.items() if key[0] not in self._closed}
+        self._forget_spent_attempts()
         for group in self._missing(now):
             if now - self._needed_since[group] > self._config.group_timeout_s:
                 return Drop(group, [], "timeout", "no worker delivered it; is one running?", replace=True)
@@ -96,6 +95,7 @@ class Buffer:
         for attempt in self._attempts.values():
             for settled in attempt.trajectories.keys() & ids:
                 del attempt.trajectories[settled]
+        self._forget_spent_attempts()
         for group in closed_groups:
             self._needed_since.pop(group, None)
         while self._first_open in self._closed:
@@ -103,6 +103,11 @@ class Buffer:
 
     def held_record_ids(self) -> set[str]:
         return {record for attempt in self._attempts.values() for record in attempt.record_ids}
+
+    def _forget_spent_attempts(self) -> None:
+        """Masks whose trajectory never came go too, as they are nobody's to account for."""
+        held = self._attempts.items()
+        self._attempts = {key: each for key, each in held if each.trajectories or key[0] not in self._closed}
 
     def _judge(self, group: int, attempt: _Attempt, staleness: Mapping[int, int], now: float) -> Drop | None:
         def drop(ids: list[str], reason: str, detail: str) -> Drop:

@@ -44,9 +44,8 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str,
         async with _broker(folder, config, say) as broker:
             config = live_config(config, broker)
             async with join_run(config, "run") as bus, supervise(folder, config, broker, say) as services:
-                say(
-                    f"Kafka at {config.kafka.bootstrap_servers}, topics {bus.topic_name('*')}; logs in {folder.path}/logs"
-                )
+                say(f"Kafka at {config.kafka.bootstrap_servers}, topics {bus.topic_name('*')}")
+                say(f"Logs in {folder.path / 'logs'}")
                 return await _train(config, tasks, bus, services, say)
 
 
@@ -106,9 +105,7 @@ async def _show_steps(config: Config, bus: Bus, say: Say) -> None:
                 elif (
                     isinstance(event, Dropped) and event.reason != "superseded" and (drops := drops + 1) <= _DROPS_SHOWN
                 ):
-                    say(
-                        f"Dropped {len(event.trajectory_ids)} episodes of group {event.group} as {event.reason}: {event.detail!r}"
-                    )
+                    say(f"Dropped from group {event.group} as {event.reason}: {event.detail!r}")
 
 
 async def _evaluate(config: Config, tasks: TaskSet, bus: Bus, version: int, say: Say) -> Evaluation | None:
@@ -124,9 +121,7 @@ async def _evaluate(config: Config, tasks: TaskSet, bus: Bus, version: int, say:
     key = f"evals/{version:08d}-{xxhash.xxh3_64_hexdigest(orjson.dumps(inputs))}.json"
     if bus.store.size(key) is None:
         if (latest_version(bus.store) or 0) != version:
-            say(
-                f"The engine has moved on from version {version}; measure it with: swe-events eval RUN --version {version}"
-            )
+            say(f"The engine is past version {version}; measure it with: swe-events eval RUN --version {version}")
             return None
         say(f"Evaluating version {version}")
         async with agent_for_run(config, bus.store) as agent:

@@ -18,7 +18,8 @@ class Parameters:
     def __init__(self, model: PreTrainedModel) -> None:
         self._distinct = [name for name, _ in model.named_parameters()]
         self._tensors = {name: tensor.data for name, tensor in model.named_parameters(remove_duplicate=False)}
-        self._served_dtypes = dict.fromkeys(self._tensors, torch.float32)
+        self._served_dtypes: dict[int, torch.dtype] = {}
+        """By address, which tied parameters share."""
 
     def load_folder(self, folder: Path) -> int:
         """Like SGLang, this takes a folder with only some of the tensors, and skips names it does not know."""
@@ -43,7 +44,7 @@ class Parameters:
             if name not in self._tensors:
                 raise BadWeights(f"the model has no parameter {name}")
             tensor = self._tensors[name]
-            narrow = tensor.to(self._served_dtypes[name])
+            narrow = tensor.to(self._served_dtypes.get(tensor.data_ptr(), torch.float32))
             exact = narrow if torch.equal(narrow.float(), tensor) else tensor
             checksums[name] = hashlib.sha256(as_weights({name: exact}).bits[name].data).hexdigest()
         return checksums
@@ -62,7 +63,7 @@ class Parameters:
             else:
                 positions = _borrow(write.positions).view(torch.int32).to(target.device, torch.long)
                 target.index_copy_(0, positions, values.to(target))
-            self._served_dtypes[write.tensor] = values.dtype
+            self._served_dtypes[self._tensors[write.tensor].data_ptr()] = values.dtype
         return len({write.tensor for write in writes})
 
 

@@ -1,19 +1,17 @@
 """The `engine` service."""
 
-import torch
-
 from swe_events.config import Config
 from swe_events.config.settings import DEFAULT_ENGINE_PORT
 from swe_events.engines.admin_key import admin_key
 from swe_events.engines.local.app import engine_app
 from swe_events.models.hub import fetch_model
+from swe_events.models.process import prepare_process
 from swe_events.serving import listen, serve_http
 
 
 async def serve(config: Config) -> None:
     """Serve the model. It takes no training traffic until a controller has loaded a published version."""
-    if config.engine.threads:
-        torch.set_num_threads(config.engine.threads)
+    prepare_process(config.engine.threads)
     with (
         listen(config.engine.host, config.engine.port or DEFAULT_ENGINE_PORT, "engine.port") as listener,
         engine_app(config, fetch_model(config.model.name), admin_key()) as app,

@@ -1,0 +1,63 @@
+"""Writes the JSON Schemas here, and docs/configuration.md, from the types: `uv run python -m schemas.generate`.
+
+The examples are not generated. They stand for what users have stored, so they never change.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from swe_events.agents.evaluation import Evaluation
+from swe_events.bus.checkpoint import Checkpoint
+from swe_events.config import Config
+from swe_events.events.masks import MasksHeader
+from swe_events.events.wire import JSON_TOPICS
+from swe_events.store.identity import RunIdentity
+from swe_events.weights.manifest import Manifest
+
+ROOT = Path(__file__).parent.parent
+FORMATS: dict[str, TypeAdapter[Any]] = JSON_TOPICS | {
+    "masks-header": TypeAdapter(MasksHeader),
+    "manifest": TypeAdapter(Manifest),
+    "checkpoint": TypeAdapter(Checkpoint),
+    "run": TypeAdapter(RunIdentity),
+    "evaluation": TypeAdapter(Evaluation),
+}
+
+_CONFIG_INTRO = """# Configuration
+
+<!-- Generated from swe_events/config/settings.py by schemas/generate.py. -->
+
+A config is a TOML file, and every key is optional. `--set key=value` overrides any key.
+A relative path starts from the file that names it, or from the working directory if given on the command line.
+
+`run` saves the config as `DIR/config.toml`. On resume, the keys you give go over the saved ones and each change is
+printed and logged. `name`, `seed`, `model.name`, `model.dtype` and `store.url` cannot change.
+"""
+
+
+def generated_files() -> dict[Path, str]:
+    files = {ROOT / "docs" / "configuration.md": _CONFIG_INTRO + _config_tables("", Config())}
+    for name, adapter in FORMATS.items():
+        schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **adapter.json_schema()}
+        if "id" in schema.get("properties", {}):
+            schema["required"] = ["id", *schema["required"]]
+        files[ROOT / "schemas" / f"{name}.schema.json"] = json.dumps(schema, indent=2) + "\n"
+    return files
+
+
+def _config_tables(name: str, section: BaseModel) -> str:
+    text = f"\n## {f'`[{name}]`' if name else 'Top level'}\n\n| Key | Default | Meaning |\n|---|---|---|\n"
+    sections = {key: value for key, value in section if isinstance(value, BaseModel)}
+    for key, field in type(section).model_fields.items():
+        if key not in sections:
+            default = "unset" if field.default is None else f"`{json.dumps(field.default)}`"
+            text += f"| `{key}` | {default} | {field.description} |\n"
+    return text + "".join(_config_tables(key, inner) for key, inner in sections.items())
+
+
+if __name__ == "__main__":
+    for path, content in generated_files().items():
+        path.write_text(content)

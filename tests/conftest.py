@@ -1,0 +1,64 @@
+import os
+import secrets
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+from hypothesis import settings
+
+from swe_events.config import load_config
+from swe_events.stack.broker import start_broker
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["SGLANG_ADMIN_API_KEY"] = "test-key"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def kafka(tmp_path_factory):
+    """The address of a real broker, shared by all tests. Each run has its own topics."""
+    starting = start_broker(tmp_path_factory.mktemp("broker"), None, print)
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(starting) as broker:
+        yield broker.address
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import make_model
+
+    return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """The same shapes, with other weights."""
+    from tests.tiny import make_model
+
+    return make_model(tmp_path_factory.mktemp("other"), seed=1, warm_up_steps=0)
+
+
+@pytest.fixture(scope="session")
+def tiny_tasks(tmp_path_factory):
+    from tests.tiny import write_tasks
+
+    return write_tasks(tmp_path_factory.mktemp("tasks") / "tasks.jsonl")
+
+
+@pytest.fixture
+def make_config(tmp_path):
+    """Makes configs that share one store in this test's folder."""
+    return lambda *overrides: load_config(None, [f"store.url={tmp_path / 'store'}", "model.device=cpu", *overrides])
+
+
+@pytest.fixture
+def make_kafka_config(make_config, kafka):
+    name = f"test-{secrets.token_hex(4)}"
+    common = [f"kafka.bootstrap_servers={kafka}", f"name={name}", "kafka.task_partitions=2"]
+    return lambda *overrides: make_config(*common, *overrides)

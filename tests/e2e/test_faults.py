@@ -1,0 +1,108 @@
+"""Real processes, really killed."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import psutil
+
+from swe_events.stack.child import free_ports
+from tests.harness import cli, json_lines, wait_until
+
+FLAKY_REWARD = """
+def score(task, completion):
+    if task["id"].endswith("b"):
+        raise KeyError("no grade for this task")
+    return float(completion == " x")
+"""
+
+
+def read_to_step(run, step):
+    lines = []
+    for line in run.stdout:
+        lines.append(line)
+        if (shown := re.match(r" *(\d+)/\d+ ", line)) and int(shown[1]) >= step:
+            return int(shown[1])
+    raise AssertionError("".join(lines))
+
+
+def child(run, word):
+    return next(each for each in run.children() if word in each.cmdline())
+
+
+def assert_all_gone(processes):
+    wait_until(
+        lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes),
+        15,
+        psutil.Error,
+    )
+
+
+def assert_trained_once(folder, steps):
+    status = json.loads(cli("status", folder, "--json").stdout)
+    ledger = status["ledger"]
+    assert ledger["produced"] == ledger["trained"] + ledger["waiting"] + sum(ledger["dropped"].values())
+    assert (status["step"], ledger["trained"]) == (steps, steps * 32)
+    assert (status["engines"][-1]["version"], status["engines"][-1]["checksum"]) == (steps, status["checksum"])
+    return status
+
+
+def test_run_survives_ctrl_c_and_kills(tmp_path, tiny_run, start):
+    command = [*tiny_run, "--dir", tmp_path, "--set=eval.samples=0"]
+    run = start(*command, "--steps", 10_000)
+    read_to_step(run, 2)
+    assert "a run is already live" in cli(*command, check=False).stderr
+    everyone = run.children(recursive=True)
+    os.killpg(run.pid, signal.SIGINT)
+    output = run.communicate()[0]
+    assert run.returncode == 130 and "Traceback" not in output
+    assert_all_gone(everyone)
+    [checkpoint] = tmp_path.glob("store/checkpoints/*/checkpoint.json")
+    published = {path: path.read_bytes() for path in tmp_path.glob("store/manifests/*")}
+    assert json.loads(checkpoint.read_text())["step"] == len(published) - 1
+
+    run = start(*command, "--steps", 10_000)
+    read_to_step(run, len(published) + 1)
+    roles = ("engine", "controller", "trainer", "rollout", "feeder", "kafka.Kafka")
+    for victim in [child(run, role) for role in roles]:
+        victim.kill()
+    step = read_to_step(run, len(list(tmp_path.glob("store/manifests/*"))) + 5)
+    everyone = run.children(recursive=True)
+    run.kill()
+    assert_all_gone(everyone)
+
+    last = max(step, len(list(tmp_path.glob("store/manifests/*")))) + 5
+    assert f"Config changed, steps: 10000 -> {last}" in cli(*command, "--steps", last).stdout
+    assert_trained_once(tmp_path, last)
+    assert all(path.read_bytes() == content for path, content in published.items())
+    assert "other bits" not in (tmp_path / "logs/trainer.jsonl").read_text()
+
+
+def test_two_runs_at_once_do_not_collide_and_dropped_groups_do_not_stall_them(tmp_path, tiny_run, start):
+    (tmp_path / "flaky.py").write_text(FLAKY_REWARD)
+    options = ["--steps", 6, "--set=tasks.reward=flaky:score", "--set=trainer.max_staleness=0"]
+    runs = {name: start(*tiny_run, "--dir", f"{name}/run", *options, cwd=tmp_path) for name in ("a", "b")}
+    for run in runs.values():
+        output = run.communicate()[0]
+        assert run.returncode == 0 and "as reward_error" in output and "no grade for this task" in output, output
+    assert list(assert_trained_once(tmp_path / "a/run", 6)["ledger"]["dropped"]) == ["reward_error"]
+
+
+def test_services_started_alone_train_against_any_kafka(tmp_path, kafka, tiny_model, tiny_tasks, start):
+    config = tmp_path / "run.toml"
+    config.write_text(
+        f'steps = 3\nmodel.name = "{tiny_model}"\ntasks.file = "{tiny_tasks}"\ntrainer.batch_groups = 4\n'
+        f'kafka.bootstrap_servers = "{kafka}"\nengine.port = {free_ports(1)[0]}\ntrainer.max_staleness = 0\n'
+    )
+    names = ("feeder", "rollout", "controller", "engine", "trainer")
+    *others, trainer = [start(name, config, stdout=subprocess.DEVNULL) for name in names]
+    assert trainer.wait(200) == 0
+    wait_until(lambda: json.loads(cli("status", config, "--json").stdout)["engines"][0]["version"] == 3)
+    assert_trained_once(config, 3)
+    steps = json_lines(cli("tail", config, "steps", "--json").stdout)
+    assert [step["metrics"]["max_log_ratio"] < 1e-4 for step in steps] == [True] * 3
+    for service in others:
+        service.terminate()
+    assert [service.wait(30) for service in others] == [128 + signal.SIGTERM] * 4

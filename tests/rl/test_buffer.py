@@ -1,0 +1,154 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from swe_events.config import load_config
+from swe_events.config.settings import TrainerConfig
+from swe_events.events import BatchChosen, Dropped, Step, TrainerStarted, Trajectory
+from swe_events.rl.buffer import Buffer
+from swe_events.rl.ledger import Decisions, Ledger
+from swe_events.rl.window import groups_to_release
+from tests.builders import STEP_SETTINGS, episode_events, group_events
+
+FRESH = {0: 0}
+
+
+def buffer_with(events, **settings):
+    config = TrainerConfig(**{"batch_groups": 1, "straggler_wait_s": 10, "incomplete_timeout_s": 60} | settings)
+    buffer = Buffer(config, lambda episode: episode.fault(vocab_size=20, context_length=8))
+    for event in events:
+        buffer.add(event, 0)
+    return buffer
+
+
+def drain(buffer, now=0, staleness=FRESH):
+    """Settle all that the buffer proposes. Returns the drops, and the trained episodes."""
+    drops, trained = [], []
+    while True:
+        if drop := buffer.next_drop(staleness, now):
+            drops.append(drop)
+            buffer.settle(drop.trajectory_ids, [drop.group] if drop.replace else [])
+        elif batch := buffer.next_batch(now):
+            trained += batch
+            buffer.settle(ids(batch), [episode.trajectory.group for episode in batch])
+        else:
+            return drops, trained
+
+
+def ids(episodes):
+    return [episode.trajectory.id for episode in episodes]
+
+
+TWO_ATTEMPTS = [
+    *(event for group in range(3) for event in group_events(group, attempt="a", kept=(3,))),
+    *(event for group in range(3) for event in group_events(group, attempt="b", kept=(4,))),
+]
+
+
+@given(st.permutations(TWO_ATTEMPTS * 2), st.sets(st.integers(0, len(TWO_ATTEMPTS) * 2)))
+def test_one_whole_attempt_is_trained_whatever_the_order_and_repeats(events, decide_after):
+    buffer, dropped, trained = buffer_with([]), [], []
+    for count, event in enumerate(events, 1):
+        buffer.add(event, 0)
+        if count in decide_after or count == len(events):
+            drops, batch = drain(buffer)
+            dropped += [each for drop in drops for each in drop.trajectory_ids]
+            trained += batch
+    assert Counter(ids(trained) + dropped) == Counter(each.id for each in TWO_ATTEMPTS if isinstance(each, Trajectory))
+    assert sorted(Counter((each.trajectory.group, each.trajectory.attempt) for each in trained).values()) == [2, 2, 2]
+    assert all(each.keep_sets.hash == each.trajectory.masks_hash for each in trained)
+    assert not buffer.held_record_ids()
+
+
+def test_episode_without_its_masks_waits_and_is_then_dropped():
+    wrong_masks, trajectory = episode_events(0, 0, kept=(9,))[0], episode_events(0, 0, kept=(8,))[1]
+    buffer = buffer_with([wrong_masks, trajectory, *episode_events(0, 1)])
+    assert drain(buffer, now=59) == ([], [])
+    [drop], trained = drain(buffer, now=61)
+    assert (drop.reason, drop.trajectory_ids, drop.replace, trained) == ("incomplete", ["0-a-0", "0-a-1"], True, [])
+
+
+def test_failed_episode_is_dropped_and_the_rest_of_its_group_is_trained():
+    [drop], trained = drain(buffer_with(group_events(0, (1.0, None, 0.0))))
+    assert (drop.reason, drop.trajectory_ids, drop.replace) == ("reward_error", ["0-a-1"], False)
+    assert ids(trained) == ["0-a-0", "0-a-2"]
+
+
+def test_group_whose_episodes_all_failed_is_replaced():
+    [drop], trained = drain(buffer_with(group_events(0, (None, None))))
+    assert (drop.replace, trained) == (True, [])
+
+
+@pytest.mark.parametrize(("age", "reasons"), [(2, []), (3, ["stale"])])
+def test_staleness_is_bounded(age, reasons):
+    drops, _ = drain(buffer_with(group_events(0), max_staleness=2), staleness={0: age})
+    assert [drop.reason for drop in drops] == reasons
+
+
+@pytest.mark.parametrize("options", [{"kept": (20,)}, {"kept": (5,)}, {"version": 9}])
+def test_episode_that_would_break_the_step_is_dropped(options):
+    drops, trained = drain(buffer_with(group_events(0, **options)))
+    assert ({drop.reason for drop in drops}, drops[-1].replace, trained) == ({"invalid"}, True, [])
+
+
+def test_slow_group_is_awaited_up_to_a_deadline_and_then_given_up():
+    buffer = buffer_with(group_events(1), group_timeout_s=100)
+    assert drain(buffer, now=0) == drain(buffer, now=9) == ([], [])
+    assert ids(drain(buffer, now=11)[1]) == ["1-a-0", "1-a-1"]
+    [drop], _ = drain(buffer, now=101)
+    assert (drop.group, drop.reason, drop.replace) == (0, "timeout", True)
+
+
+def test_evaluation_episode_is_never_trained():
+    events = [each.model_copy(update={"purpose": "eval"}) for each in group_events(0)]
+    assert drain(buffer_with(events)) == ([], [])
+
+
+def start(epoch):
+    return TrainerStarted(run_id="run", epoch=epoch, settings={}, environment={})
+
+
+def batch(step, epoch, groups, trajectory_ids=()):
+    return BatchChosen(
+        run_id="run",
+        epoch=epoch,
+        step=step,
+        groups=groups,
+        trajectory_ids=trajectory_ids,
+        settings=STEP_SETTINGS,
+        version=step,
+    )
+
+
+def drop(group, trajectory_ids=()):
+    return Dropped(run_id="run", epoch=0, group=group, trajectory_ids=trajectory_ids, reason="stale", replace=True)
+
+
+def test_decisions_of_a_replaced_trainer_are_ignored():
+    decisions = Decisions()
+    log = [start(0), batch(1, 0, [0]), start(1), batch(2, 0, [1]), drop(5), batch(2, 1, [2])]
+    assert [decisions.add(event) for event in log] == [True, True, True, False, False, True]
+    assert decisions.closed_groups == {0, 2}
+
+
+def test_ledger_counts_a_batch_as_trained_once_its_step_is_done():
+    ledger = Ledger()
+    events = [start(0), batch(1, 0, [0], ["0-a-0", "0-a-1"]), drop(1, ["1-a-0", "1-a-1"])]
+    for event in events + group_events(0) * 2 + group_events(1) + group_events(2):
+        ledger.add(event)
+    assert ledger.counts() == {"produced": 6, "trained": 0, "dropped": {"stale": 2}, "waiting": 4}
+    ledger.add(Step.model_construct(step=1))
+    assert ledger.counts() == {"produced": 6, "trained": 2, "dropped": {"stale": 2}, "waiting": 2}
+
+
+def test_window_follows_published_weights_and_replaces_dropped_groups():
+    config, decisions = load_config(None, ["trainer.batch_groups=2", "trainer.max_staleness=1", "steps=3"]), Decisions()
+    assert groups_to_release(config, decisions, published_step=0) == 4
+    for event in (start(0), batch(1, 0, [0, 1])):
+        decisions.add(event)
+    assert groups_to_release(config, decisions, published_step=0) == 4
+    assert groups_to_release(config, decisions, published_step=1) == 6
+    decisions.add(drop(2))
+    assert groups_to_release(config, decisions, published_step=1) == groups_to_release(config, decisions, 3) == 7

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from swe_events.models.policy import load_policy
+from swe_events.rl.learner import Learner
+from swe_events.rl.packing import pack
+from tests.builders import STEP_SETTINGS, group_events
+from tests.harness import join
+
+
+@pytest.fixture
+def learner(tiny_model):
+    return Learner(load_policy(tiny_model), torch.bfloat16)
+
+
+def mixed_batch():
+    return join(group_events(0, (1.0, 0.0, 0.0)) + group_events(1, (0.5, 0.5)) + group_events(2, kept=(7, 9, 11)))
+
+
+def reference_gradient(folder, batch, advantages):
+    """Stock attention, one episode at a time, the whole vocabulary, in float64."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+    for episode, advantage in zip(batch, advantages, strict=True):
+        [segment] = episode.trajectory.segments
+        logits = model(torch.tensor([segment.token_ids])).logits[0]
+        for place, kept, engine in zip((2, 3), episode.keep_sets.to_lists(), segment.log_probs, strict=True):
+            log_prob = logits[place - 1, segment.token_ids[place]] - logits[place - 1, kept].logsumexp(0)
+            ratio = min(2.0, (log_prob - engine).exp().item())
+            (-ratio * advantage * log_prob / (2 * len(batch))).backward(retain_graph=True)
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 6, 512])
+def test_gradient_matches_a_float64_reference_however_the_batch_is_split(learner, tiny_model, micro_batch_tokens):
+    settings = STEP_SETTINGS.model_copy(update={"micro_batch_tokens": micro_batch_tokens, "max_grad_norm": 1e9})
+    learner.step(mixed_batch(), settings, {0: 0})
+    state = dict(learner.state())
+    expected = reference_gradient(tiny_model, mixed_batch(), [2 / 3, -1 / 3, -1 / 3, 0, 0, 0.5, -0.5])
+    for name, gradient in expected.items():  # After one step, Adam's first moment is a tenth of the gradient.
+        torch.testing.assert_close(10 * state[f"exp_avg/{name}"].double(), gradient, atol=1e-6, rtol=1e-3)
+
+
+def test_shared_prefix_is_packed_once():
+    [micro] = pack(join(group_events(0, (1.0, 0.0, 0.0))), [1, 1, 1], 512)
+    assert len(micro.trees[0]) == 1 + 3 * 2
+
+
+def test_forward_pass_sees_the_rounded_masters(learner):
+    learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
+    for name, parameter in learner.model.named_parameters():
+        assert torch.equal(parameter, learner.masters[name].bfloat16().float())
+    assert any(not torch.equal(master, master.bfloat16().float()) for master in learner.masters.values())
+
+
+def test_batch_of_equal_rewards_changes_nothing_but_still_measures_the_mismatch(learner):
+    learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
+    before = learner.served_weights().checksum()
+    metrics, skipped = learner.step(join(group_events(0, (0.95, 0.95, 0.95))), STEP_SETTINGS, {0: 1})
+    assert (learner.served_weights().checksum(), skipped) == (before, "every advantage is zero")
+    assert (metrics.scored_tokens, metrics.staleness) == (6, 1)
+    assert metrics.kl_mismatch > 0
+
+
+def test_non_finite_gradient_is_never_applied(learner):
+    before = learner.served_weights().checksum()
+    learner.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    metrics, skipped = learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
+    assert (learner.served_weights().checksum(), metrics.grad_norm) == (before, None)
+    assert "not finite" in skipped
+
+
+def test_restored_state_continues_bit_for_bit(learner, tiny_model):
+    learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
+    restored = Learner(load_policy(tiny_model), torch.bfloat16)
+    restored.load_state(learner.state())
+    for each in (learner, restored):
+        each.step(mixed_batch(), STEP_SETTINGS, {0: 1})
+    assert all(torch.equal(restored.masters[name], master) for name, master in learner.masters.items())

@@ -1,0 +1,43 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from swe_events.errors import RunError
+from swe_events.store import MissingObject, open_store
+from swe_events.store.identity import claim_identity
+
+
+@pytest.fixture
+def store(make_config):
+    return open_store(make_config())
+
+
+def test_objects_are_written_listed_and_deleted(store):
+    for key in ("a/2", "a/b/c", "a/1", "ab/1"):
+        store.put(key, key.encode())
+    store.delete("a/2")
+    store.delete("a/2")
+    assert (store.keys("a"), store.keys("none")) == (["a/1", "a/b/c"], [])
+    assert (store.get("a/b/c"), store.size("a/1"), store.size("a/2")) == (b"a/b/c", 3, None)
+    with pytest.raises(MissingObject, match="a/2 is not in the store"):
+        store.get("a/2")
+
+
+def test_one_of_racing_writers_wins_and_may_repeat_itself(store):
+    with ThreadPoolExecutor(4) as pool:
+        wins = list(pool.map(lambda writer: store.put_if_absent("race", bytes([writer])), range(4)))
+    assert sum(wins) == 1
+    assert store.get("race") == bytes([wins.index(True)])
+    assert store.put_if_absent("race", store.get("race"))
+
+
+@pytest.mark.parametrize("key", ["../outside", "/absolute", "a/../../b", "", "a//b", "a\n"])
+def test_key_cannot_leave_the_store(store, key):
+    with pytest.raises(MissingObject, match="not a valid store key"):
+        store.get(key)
+
+
+def test_store_belongs_to_one_run(store):
+    assert claim_identity(store, "first") == claim_identity(store, None)
+    with pytest.raises(RunError, match='holds the run "first", not "second"'):
+        claim_identity(store, "second")

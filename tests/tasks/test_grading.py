@@ -1,0 +1,108 @@
+import pytest
+
+from swe_events.config.settings import SandboxConfig, TasksConfig
+from swe_events.errors import RunError
+from swe_events.tasks.grading import run_tests
+from swe_events.tasks.rewards import open_grader
+from swe_events.tasks.sandbox import open_sandbox
+from swe_events.tasks.splits import load_tasks
+from swe_events.tasks.task import Task
+
+pytestmark = pytest.mark.anyio
+
+CASE = {"call": "f(1)", "expect": 2}
+STYLES = [
+    CASE,
+    "assert f(1) == 2",
+    "def test_f():\n    assert f(1) == 2",
+    "import unittest\nclass Check(unittest.TestCase):\n    def test_f(self):\n        self.assertEqual(f(1), 2)",
+    "def check():\n    assert f(1) == 2\nif __name__ == '__main__':\n    check()",
+    "import unittest\nclass Check(unittest.TestCase):\n    def test_f(self):\n        self.assertEqual(f(1), 2)\n"
+    "if __name__ == '__main__':\n    unittest.main()",
+    "def check(candidate):\n    assert candidate(1) == 2\ncheck(f)",
+]
+
+
+@pytest.fixture(scope="module")
+async def sandbox():
+    async with open_sandbox(SandboxConfig(cpu_s=1)) as opened:
+        yield opened
+
+
+async def passes(sandbox, body, test=CASE):
+    return (await run_tests(Task(id="t", prompt="def f(x):\n", tests=[test]), body, sandbox)).passed
+
+
+@pytest.mark.parametrize("test", STYLES)
+async def test_only_a_right_answer_passes_in_any_style_of_test(sandbox, test):
+    assert await passes(sandbox, "    print('noise')\n    return x + 1", test)
+    for wrong in ("    return x", "", "    raise SystemExit(0)", "    pass\nimport os; os._exit(0)"):
+        assert not await passes(sandbox, wrong, test), wrong
+
+
+async def test_tests_that_are_defined_but_never_run_pass_nothing(sandbox):
+    assert not await passes(sandbox, "    return x", "def check(candidate):\n    assert candidate(1) == 2")
+
+
+@pytest.mark.parametrize(
+    ("result", "expect", "verdict"),
+    [("True", 1, False), ("1", True, False), ("2.0", 2, True), ("0.1 + 0.2", 0.3, True), ("(1, 2)", [1, 2], True)],
+)
+async def test_results_are_compared_by_value_and_kind(sandbox, result, expect, verdict):
+    assert await passes(sandbox, f"    return {result}", {"call": "f(1)", "expect": expect}) == verdict
+
+
+async def test_object_that_equals_everything_fails_a_case(sandbox):
+    assert not await passes(sandbox, "    return type('Any', (), {'__eq__': lambda *_: True})()")
+
+
+async def test_chat_answer_is_taken_from_its_code_block(sandbox):
+    reply = "Sure:\n```python\ndef f(x):\n    return x + 1\n```\nUse it so:\n```\n>>> f(1)\n```"
+    assert (await run_tests(Task(id="t", prompt="Write f, which adds one.", tests=[CASE]), reply, sandbox)).passed
+
+
+async def test_built_in_references_pass_and_lazy_answers_fail(sandbox):
+    tasks = load_tasks(TasksConfig())
+    for task in (tasks.train + tasks.held_out + tasks.unseen)[::5]:
+        assert (await run_tests(task, task.solution, sandbox)).passed, task.id
+        argument = task.prompt.split("(")[1].split(")")[0].split(",")[0]
+        for lazy in ("True", "False", argument):
+            assert not (await run_tests(task, f" {lazy}", sandbox)).passed, (task.id, lazy)
+
+
+def test_built_in_splits_are_apart():
+    tasks = load_tasks(TasksConfig())
+    train, held_out, unseen = ({task.id.split("/")[0] for task in split} for split in vars(tasks).values())
+    assert train == held_out and not train & unseen and len(train | unseen) >= 50
+    assert len({task.prompt for task in tasks.held_out} - {task.prompt for task in tasks.train}) == 240
+
+
+@pytest.fixture
+def config_with_reward(make_config, tmp_path, request):
+    def write(source):
+        module = f"reward_{abs(hash((request.node.name, source)))}"
+        (tmp_path / f"{module}.py").write_text(source)
+        return make_config(f"tasks.reward={module}:score", f"tasks.import_path={tmp_path}", "tasks.reward_timeout_s=1")
+
+    return write
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+async def test_own_reward_gets_the_task_and_the_completion(config_with_reward, prefix):
+    config = config_with_reward(f"{prefix}def score(task, completion): return task['weight'] * len(completion)")
+    async with open_grader(config) as grader:
+        assert (await grader(Task(id="t", prompt="p", weight=0.25), "ab", False)).reward == 0.5
+
+
+@pytest.mark.parametrize("value", ["None", "float('nan')", "float('inf')", "'1'", "1 / 0", "exit()", "time.sleep(2)"])
+async def test_broken_reward_is_a_failure_and_never_a_number(config_with_reward, value):
+    async with open_grader(config_with_reward(f"import time\ndef score(task, completion): return {value}")) as grader:
+        score = await grader(Task(id="t", prompt="p"), "", False)
+    assert (score.reward, score.failure.reason) == (None, "reward_error")
+
+
+@pytest.mark.parametrize("source", ["", "def score(only_one): ...", "raise ImportError('no')"])
+async def test_unusable_reward_is_refused_at_the_start(config_with_reward, source):
+    with pytest.raises(RunError, match=r"define score\(task, completion\)"):
+        async with open_grader(config_with_reward(source)):
+            pass

@@ -1,0 +1,73 @@
+"""A model small enough to train in seconds, and tasks it can learn: `f` returns its argument, `g` returns 2."""
+
+import json
+import random
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+ANSWERS = [" x", " 1", " 2", " 3"]
+# " f" and "g" also spell " fg", which the tokenizer would merge.
+WORDS = ["<unk>", "<eos>", "\n", "def", " fg", " f", " g", "g", "(x):\n    return", "#", *"abcde", *ANSWERS]
+
+
+def prompt(function, comment):
+    return f"#{comment}\ndef {function}(x):\n    return"
+
+
+def make_tokenizer():
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
+    pattern = r"\(x\):\n    return|def| fg| [fgx123]|[\s\S]"
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", eos_token="<eos>")
+
+
+def make_model(folder, seed=0, warm_up_steps=120):
+    """Warmed up to answer with one right and two wrong expressions, so that a third of its answers pass."""
+    torch.manual_seed(seed)
+    rng, tokenizer = random.Random(seed), make_tokenizer()
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        vocab_size=len(WORDS),
+        num_hidden_layers=2,
+        max_position_embeddings=2048,
+        tie_word_embeddings=True,
+        initializer_range=0.1,
+        bos_token_id=None,
+        eos_token_id=1,
+        **sizes,
+    )
+    model = LlamaForCausalLM(config)
+    optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for _ in range(warm_up_steps):
+        texts = [
+            prompt(function, "".join(rng.choices("abcde", k=2))) + answer + "\n"
+            for function in "fg"
+            for answer in (" x" if function == "f" else " 2", " 1", " 3") * 2
+        ]
+        ids = torch.tensor([tokenizer.encode(text) for text in texts])
+        model(ids, labels=ids).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_tasks(path):
+    tasks = [
+        {
+            "id": f"{function}-{first}{second}",
+            "prompt": prompt(function, first + second),
+            "tests": [{"call": f"{function}(7)", "expect": expected}],
+            "max_new_tokens": 4,
+            "split": "held_out" if first == second else "train",
+        }
+        for function, expected in (("f", 7), ("g", 2))
+        for first in "abcde"
+        for second in "abcde"
+    ]
+    path.write_text("".join(json.dumps(task) + "\n" for task in tasks))
+    return path
