@@ -62,3 +62,17 @@ def make_kafka_config(make_config, kafka):
     name = f"test-{secrets.token_hex(4)}"
     common = [f"kafka.bootstrap_servers={kafka}", f"name={name}", "kafka.task_partitions=2"]
     return lambda *overrides: make_config(*common, *overrides)
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    from tests.seaweed import s3_server
+
+    with s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def on_s3(s3_port):
+    """The overrides that put a store under a new prefix of a real S3 server."""
+    return [f"store.url=s3://runs/{secrets.token_hex(4)}/run", f"store.endpoint_url=http://127.0.0.1:{s3_port}"]

@@ -11,7 +11,7 @@ from swe_events.models.process import prepare_process
 from swe_events.rl.episode import Episode
 from swe_events.weights.manifest import Manifest, manifest_key
 
-from .intake import open_intake
+from .intake import Intake, open_intake
 from .journal import Journal, open_journal
 from .state import TrainerState
 
@@ -33,12 +33,12 @@ async def serve(config: Config) -> None:
                         await _execute(bus, journal, state, decision, batch)
                         intake.settle(decision)
                     if state.checkpoint_is_due():
-                        await anyio.to_thread.run_sync(state.save, intake.positions())
+                        await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
             except anyio.get_cancelled_exc_class():
-                state.save(intake.positions())
+                _checkpoint(state, journal, intake)
                 raise
             await intake.drop_unusable()
-            await anyio.to_thread.run_sync(state.save, intake.positions())
+            await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
 
 
 async def _execute(
@@ -62,6 +62,11 @@ async def _execute(
     )
     await journal.report_once(step)
     log.info("step", step=step.step, version=step.version, skipped=step.skipped, **dict(step.metrics))
+
+
+def _checkpoint(state: TrainerState, journal: Journal, intake: Intake) -> None:
+    state.save(intake.positions())
+    state.clean_up(journal.version_steps(), journal.oldest_served_version())
 
 
 async def _announce(bus: Bus, journal: Journal, manifest: Manifest) -> None:

@@ -32,11 +32,14 @@ def tensors(store: Store, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]
         yield from safetensors.torch.load(fetch_from(store)(part)).items()
 
 
-def prune(store: Store, keep: int) -> None:
-    """Remove older checkpoints, and what is left of unfinished ones. An index goes before its parts."""
-    oldest_kept = _indexes(store)[-keep:][0].removesuffix(_INDEX)
+def steps(store: Store) -> list[int]:
+    return [int(key.split("/")[1]) for key in _indexes(store)]
+
+
+def remove_before(store: Store, step: int) -> None:
+    """What is left of unfinished checkpoints goes too. An index goes before its parts."""
     for key in sorted(store.keys("checkpoints"), key=lambda key: not key.endswith(_INDEX)):
-        if key < oldest_kept:
+        if int(key.split("/")[1]) < step:
             store.delete(key)
 
 

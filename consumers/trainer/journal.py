@@ -11,7 +11,7 @@ from swe_events.bus import Bus, Reader
 from swe_events.config import Config
 from swe_events.config.changes import changes_on_resume, training_settings
 from swe_events.errors import RunError
-from swe_events.events import Decision, Event, TrainerStarted
+from swe_events.events import Decision, EngineStatus, Event, TrainerStarted
 from swe_events.rl.ledger import Decisions
 from swe_events.store import Store
 from swe_events.weights.publishing import Fenced
@@ -26,13 +26,16 @@ class Journal:
         self._bus = bus
         self._reader = reader
         self._reported: set[str] = set()
+        self._served: dict[tuple[str, str], int | None] = {}
         self.decisions = Decisions()
         self.epoch = -1
         self.last_start: TrainerStarted | None = None
 
     async def catch_up(self) -> None:
         async for record in self._reader.backlog():
-            if record.event.topic != TrainerStarted.topic:
+            if isinstance(record.event, EngineStatus):
+                self._served[record.event.cluster, record.event.engine] = record.event.version
+            elif record.event.topic != TrainerStarted.topic:
                 self._reported.add(record.event.id)
             elif self.decisions.add(record.event) and isinstance(record.event, TrainerStarted):
                 self.last_start = record.event
@@ -49,16 +52,21 @@ class Journal:
             await self._bus.publish(event)
             self._reported.add(event.id)
 
+    def version_steps(self) -> dict[int, int]:
+        return {0: 0} | {batch.version: batch.step for batch in self.decisions.batches.values() if batch.version}
+
     def staleness(self, step: int) -> dict[int, int]:
         """By how many steps each version trails the weights that `step` starts from."""
-        earlier = [batch for batch in self.decisions.batches.values() if batch.step < step]
-        return {0: step - 1} | {batch.version: step - 1 - batch.step for batch in earlier if batch.version}
+        return {version: step - 1 - made_at for version, made_at in self.version_steps().items() if made_at < step}
+
+    def oldest_served_version(self) -> int | None:
+        return min((version for version in self._served.values() if version is not None), default=None)
 
 
 @asynccontextmanager
 async def open_journal(bus: Bus, config: Config, state: TrainerState) -> AsyncIterator[Journal]:
     """Take over the run: from here on, no earlier trainer's decision counts."""
-    async with bus.read("decisions", "steps", "weights") as reader:
+    async with bus.read("decisions", "steps", "weights", "status") as reader:
         journal = Journal(bus, reader)
         await journal.catch_up()
         settings = training_settings(config)

@@ -18,6 +18,7 @@ from swe_events.models.policy import context_length, load_policy
 from swe_events.rl.episode import Episode
 from swe_events.rl.learner import Learner, StepResult
 from swe_events.store import Store
+from swe_events.weights import codecs, retention
 from swe_events.weights.chain import latest_version, read_manifest, write_version
 from swe_events.weights.manifest import Manifest
 from swe_events.weights.publishing import Publisher
@@ -35,13 +36,19 @@ class TrainerState:
         """Load the last checkpoint, or version 0, or else the pretrained model."""
         self._config = config
         self._store = store
-        self._publisher = Publisher(store, run_id, config.weights.snapshot_every, threads=config.trainer.threads)
+        self._publisher = Publisher(
+            store,
+            run_id,
+            config.weights.snapshot_every,
+            codecs.BY_NAME[config.weights.codec],
+            threads=config.trainer.threads,
+        )
         self._published_weights = Weights({})
         checkpoint, newest = checkpoints.latest(store), latest_version(store)
         with tempfile.TemporaryDirectory(prefix="swe-events-trainer-") as scratch:
             folder = fetch_model(config.model.name) if newest is None else Path(scratch)
             if newest is not None:
-                write_version(store, 0, folder)
+                write_version(store, newest if checkpoint else 0, folder)  # Clean-up may have removed version 0.
             self._files = companion_files(folder, config.model.dtype)
             self._learner = Learner(load_policy(folder, config.model.device), getattr(torch, config.model.dtype))
         if checkpoint:
@@ -82,9 +89,21 @@ class TrainerState:
     def save(self, positions: list[Position]) -> None:
         if self.step > self._saved_step:
             checkpoints.save(self._store, self.step, self._learner.state(), positions)
-            checkpoints.prune(self._store, self._config.trainer.keep_checkpoints)
             log.info("checkpoint", step=self.step)
         self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def clean_up(self, version_steps: Mapping[int, int], oldest_served: int | None) -> None:
+        """Remove what neither recovery, the replay horizon nor a live engine needs."""
+        steps, horizon = checkpoints.steps(self._store), self._config.store.replay_horizon_steps
+        if not steps:
+            return
+        anchor = steps[-self._config.trainer.keep_checkpoints :][0]
+        if horizon is not None:
+            # Until a checkpoint lies beyond the horizon, a replay starts from version 0.
+            anchor = min(anchor, max((step for step in steps if step <= self.step - horizon), default=0))
+            needed = max(version for version, step in version_steps.items() if step <= anchor)
+            retention.remove_before(self._store, needed if oldest_served is None else min(needed, oldest_served))
+        checkpoints.remove_before(self._store, anchor)
 
     def find_fault(self, episode: Episode) -> str | None:
         model = self._learner.model

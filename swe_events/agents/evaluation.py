@@ -73,7 +73,7 @@ async def _pass_rate(
             sampling = sampling_for(config, task, f"eval/{task.id}")
             samplings = [sampling.model_copy(update={"temperature": 0}), *episode_samplings(sampling, samples)]
             scores = [played.score for played in await agent.play(task, samplings, version)]
-            greedy, *sampled = [score.verdict and score.verdict.passed for score in scores]
+            greedy, *sampled = [score.verdict.passed if score.verdict else None for score in scores]
             if graded := [passed for passed in sampled if passed is not None]:
                 results.append(_TaskResult(statistics.fmean(graded), bool(greedy)))
             else:

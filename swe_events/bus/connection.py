@@ -91,6 +91,7 @@ async def join_run(config: Config, service: str) -> AsyncIterator[Bus]:
     """Connect as a service. Whichever comes first creates the run's identity and topics."""
     await check_reachable(config.kafka)
     store = open_store(config)
+    await anyio.to_thread.run_sync(store.check)
     identity = await anyio.to_thread.run_sync(claim_identity, store, config.name)
     await ensure_topics(config.kafka, identity.name)
     async with kafka_client(

@@ -26,6 +26,7 @@ _HELP = {
     "rollout": "Service: sample, score and publish groups.",
     "trainer": "Service: train on trajectories and publish versions.",
     "controller": "Service: keep a cluster's engines on the newest version.",
+    "node": "Service: stage and relay weights beside a machine's engines.",
     "engine": "Service: the local inference engine.",
 }
 

@@ -18,7 +18,7 @@ from swe_events.files import read_text
 
 MAX_CONFIG_BYTES = 1 << 20
 CONFIG_FILE = "config.toml"
-_PATH_KEYS = ("store.url", "tasks.file", "tasks.import_path", "controller.staging_dir")
+_PATH_KEYS = ("store.url", "tasks.file", "tasks.import_path", "node.staging_dir")
 
 Settings = dict[str, Any]
 

@@ -63,7 +63,13 @@ class KafkaConfig(Section):
 
 class StoreConfig(Section):
     url: str = Field("store", min_length=1)
-    """The folder that holds weights, checkpoints and large payloads."""
+    """A folder, or `s3://bucket/prefix`. It holds weights, checkpoints and large payloads."""
+    endpoint_url: Url | None = None
+    """The address of an S3 server other than AWS. Credentials come from boto3's usual sources, never from here."""
+    region: str | None = None
+    """The bucket's region. If unset, boto3's default."""
+    replay_horizon_steps: int | None = Field(None, ge=0)
+    """Remove the weights and checkpoints that replaying this many steps does not need. If unset, all versions stay."""
 
 
 class TasksConfig(Section):
@@ -127,7 +133,7 @@ class TrainerConfig(Section):
     checkpoint_every_s: float = Field(120, ge=0)
     """Time between checkpoints. After a crash, later steps are executed again from the log."""
     keep_checkpoints: int = Field(1, ge=1)
-    """How many of the newest checkpoints stay in the store."""
+    """How many of the newest checkpoints stay in the store, besides those within the replay horizon."""
     threads: int | None = Field(None, ge=1)
     """CPU threads. If unset, all cores; `run` splits them between trainer and engine."""
 
@@ -135,6 +141,8 @@ class TrainerConfig(Section):
 class WeightsConfig(Section):
     publish_every: int = Field(1, ge=1)
     """Steps between versions. At most `trainer.max_staleness` + 1."""
+    codec: Literal["steps", "xor-zstd"] = "steps"
+    """How deltas are written. `steps` is about a third of the size."""
     snapshot_every: int = Field(100, ge=1)
     """Every this many versions the full weights are stored beside the delta, which bounds catch-up."""
 
@@ -171,10 +179,21 @@ class ControllerConfig(Section):
     """This cluster's name in `status` events."""
     poll_s: float = Field(2, gt=0)
     """How often the store and the engines are checked when no event arrives."""
-    staging_dir: Path | None = None
-    """Holds the host copy of the weights, which engines must be able to read. If unset, a temporary folder."""
+    nodes: list[Url] = Field([], max_length=10_000)
+    """The cluster's `node` services. If empty, the controller stages for the engines itself, on their machine."""
+    node_timeout_s: float = Field(20, gt=0)
+    """A node that is silent for this long is left behind, and catches up when it is back."""
     audit_every: int = Field(25, ge=1)
     """Every this many versions, and after each full load, an engine's own checksums are compared with ours."""
+
+
+class NodeConfig(Section):
+    host: str = "127.0.0.1"
+    """The address a `node` service binds. Its controller and the other nodes must reach it."""
+    port: int = Field(30100, ge=1, le=65535)
+    """A `node` service's port."""
+    staging_dir: Path | None = None
+    """Holds the host copy of the weights, which engines must be able to read. If unset, the temporary folder."""
 
 
 class EvalConfig(Section):
@@ -202,6 +221,7 @@ class Config(Section):
     engine: EngineConfig = EngineConfig()
     rollout: RolloutConfig = RolloutConfig()
     controller: ControllerConfig = ControllerConfig()
+    node: NodeConfig = NodeConfig()
     eval: EvalConfig = EvalConfig()
 
     @model_validator(mode="after")

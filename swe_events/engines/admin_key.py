@@ -1,7 +1,8 @@
-"""The bearer token that guards an engine's pause and weight routes."""
+"""The bearer token that guards a node's routes, and an engine's pause and weight routes."""
 
 import os
 import secrets
+from collections.abc import Mapping
 
 from swe_events.files import cache_folder
 from swe_events.store.folder import FolderStore
@@ -16,3 +17,7 @@ def admin_key() -> str:
     vault = FolderStore(folder)
     vault.put_if_absent("admin-key", secrets.token_hex(24).encode())
     return vault.get("admin-key").decode()
+
+
+def carries_key(headers: Mapping[str, str], key: str) -> bool:
+    return secrets.compare_digest(headers.get("authorization", "").encode(), f"Bearer {key}".encode())

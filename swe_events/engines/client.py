@@ -11,7 +11,7 @@ import httpx
 import numpy as np
 import orjson
 
-from swe_events.engines.admin_key import admin_key
+from swe_events.engines.http import cluster_client
 from swe_events.errors import RunError, one_line
 from swe_events.events import KeepSets, Sampling, VersionSpan
 from swe_events.weights.patch import PATCH_HANDLER
@@ -140,13 +140,7 @@ class EngineClient:
 async def connect_engines(
     urls: Sequence[str], timeout_s: float, *, admin: bool = False, transport: httpx.AsyncBaseTransport | None = None
 ) -> AsyncIterator[list[EngineClient]]:
-    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {admin_key()}"} if admin else {})
-    # Idle connections expire here first: servers close theirs after 5 s, which would race with a request.
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-    timeout = httpx.Timeout(timeout_s, connect=5)
-    async with httpx.AsyncClient(
-        headers=headers, timeout=timeout, limits=limits, transport=transport, trust_env=False
-    ) as http:
+    async with cluster_client(timeout_s, admin=admin, transport=transport) as http:
         yield [EngineClient(url, http) for url in urls]
 
 

@@ -46,8 +46,8 @@ class EngineUpdater:
             return None
         try:
             await self.engine.begin_update()
-            paused = time.monotonic()
             await self.engine.pause()
+            paused = time.monotonic()
             await self.engine.apply_patches(patches, base, copy.version)
             await self.engine.end_update()
             await self.engine.resume()
@@ -64,8 +64,8 @@ class EngineUpdater:
 
     async def _load_in_full(self, copy: HostCopy) -> Update:
         assert copy.version is not None
-        paused = time.monotonic()
         await self.engine.pause()
+        paused = time.monotonic()
         with suppress(EngineRefused):
             await self.engine.end_update()  # A controller that died may have left one open.
         await self.engine.load_folder(copy.model_folder, copy.version)

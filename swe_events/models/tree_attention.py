@@ -138,7 +138,7 @@ def _attend(
 
 def _gather(rows: Tensor, indices: Tensor) -> Tensor:
     """[rows, heads, size] and [trees, n] to [trees, heads, n, size]."""
-    return rows.index_select(0, indices.flatten()).unflatten(0, tuple(indices.shape)).transpose(1, 2)
+    return rows.index_select(0, indices.flatten()).view(*indices.shape, *rows.shape[1:]).transpose(1, 2)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

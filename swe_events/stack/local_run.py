@@ -51,7 +51,7 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str,
 
 async def _check_before_downloads(config: Config) -> TaskSet:
     tasks = load_tasks(config.tasks)
-    open_store(config)
+    open_store(config).check()
     async with open_grader(config):
         pass
     if config.kafka.bootstrap_servers:

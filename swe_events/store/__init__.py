@@ -5,12 +5,16 @@ from pathlib import Path
 from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.store.folder import FolderStore
-from swe_events.store.interface import MissingObject, Store
+from swe_events.store.interface import MissingObject, Store, StoreUnavailable
 
-__all__ = ["MissingObject", "Store", "open_store"]
+__all__ = ["MissingObject", "Store", "StoreUnavailable", "open_store"]
 
 
 def open_store(config: Config) -> Store:
+    if config.store.url.startswith("s3://"):
+        from swe_events.store.s3 import S3Store  # boto3 is slow to import.
+
+        return S3Store(config.store)
     if "://" in config.store.url:
-        raise RunError(f"store.url {config.store.url} is not supported; give a folder")
+        raise RunError(f"store.url {config.store.url} is not supported; give a folder, or s3://bucket/prefix")
     return FolderStore(Path(config.store.url))

@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from swe_events.errors import RunError, first_problem
-from swe_events.store.interface import MissingObject, Store
+from swe_events.store.interface import Store
 
 MAX_DOCUMENT_BYTES = 256 << 20
 
@@ -23,12 +23,10 @@ D = TypeVar("D", bound=Document)
 
 
 def read_document(store: Store, key: str, kind: type[D]) -> D:
-    size = store.size(key)
-    if size is None:
-        raise MissingObject(f"{key} is not in the store at {store.url}")
-    if size > MAX_DOCUMENT_BYTES:
-        raise RunError(f"{key} in {store.url} is {size:,} bytes, over the limit of {MAX_DOCUMENT_BYTES:,}")
+    data = store.get(key, 0, MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise RunError(f"{key} in {store.url} is over the limit of {MAX_DOCUMENT_BYTES:,} bytes")
     try:
-        return kind.model_validate_json(store.get(key))
+        return kind.model_validate_json(data)
     except ValidationError as error:
         raise RunError(f"{key} in {store.url} is damaged or from a newer release ({first_problem(error)})") from error

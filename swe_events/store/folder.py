@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from swe_events.store.interface import MissingObject, checked_key
+from swe_events.store.interface import MissingObject, StoreUnavailable, checked_key
 
 
 class FolderStore:
@@ -14,9 +14,17 @@ class FolderStore:
         self._root = root
         self.url = str(root)
 
-    def get(self, key: str) -> bytes:
+    def check(self) -> None:
+        nearest = next(folder for folder in (self._root, *self._root.absolute().parents) if folder.exists())
+        if not nearest.is_dir():
+            raise StoreUnavailable(f"the store cannot lie at {self.url}, as {nearest} is a file; choose a folder")
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
         try:
-            return self._path(key).read_bytes()
+            with self._path(key).open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                file.seek(start)
+                return file.read(max(0, (size if stop is None else min(stop, size)) - start))
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
             raise MissingObject(f"{key} is not in the store at {self.url}") from error
 

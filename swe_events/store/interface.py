@@ -12,11 +12,18 @@ class MissingObject(RunError):
     """The store has no object under a key."""
 
 
+class StoreUnavailable(RunError):
+    """The store does not answer, or refuses us."""
+
+
 class Store(Protocol):
     url: str
 
-    def get(self, key: str) -> bytes:
-        """The object's bytes. Raises `MissingObject`."""
+    def check(self) -> None:
+        """Raise `StoreUnavailable` at once if the store cannot be used. Other calls retry first."""
+
+    def get(self, key: str, start: int = 0, stop: int | None = None) -> bytes:
+        """The object's bytes, as far as they reach into this range. Raises `MissingObject`."""
 
     def size(self, key: str) -> int | None:
         """The object's size, or None if there is none."""

@@ -46,7 +46,7 @@ _EVALUATION = Vocabulary(
 
 
 def builtin_tasks() -> list[Task]:
-    tasks = []
+    tasks: list[Task] = []
     for number, template in enumerate(TEMPLATES, 1):
         splits: list[Split] = ["unseen"] if number % 5 == 0 else ["train", "held_out"]
         for split in splits:

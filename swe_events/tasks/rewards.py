@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import numbers
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -77,7 +76,7 @@ async def _score_by_function(
         reward = reward.item() if hasattr(reward, "item") else reward  # numpy and torch scalars
     except (Exception, SystemExit) as error:
         return Score(None, failure=Failure(reason="reward_error", detail=f"{config.reward}: {one_line(error)}"))
-    if not isinstance(reward, numbers.Real) or not abs(reward) <= MAX_REWARD:
+    if not isinstance(reward, int | float) or not -MAX_REWARD <= reward <= MAX_REWARD:
         detail = f"{config.reward} returned {reward!r:.100}, not a number within ±{MAX_REWARD:g}"
         return Score(None, failure=Failure(reason="reward_error", detail=detail))
     return Score(float(reward), Verdict(passed=float(reward) >= 1))

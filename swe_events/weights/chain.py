@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from swe_events.errors import RunError
 from swe_events.store import MissingObject, Store
 from swe_events.store.documents import read_document
@@ -15,13 +17,21 @@ Fetch = Callable[[Blob], bytes]
 """Returns an object's bytes, verified."""
 
 
-def fetch_from(store: Store) -> Fetch:
-    def fetch(blob: Blob) -> bytes:
-        if (size := store.size(blob.key) or 0) > blob.size:
-            raise BadWeights(f"{blob.key} is corrupt: {size:,} bytes, not {blob.size:,}")
-        return blob.verified(store.get(blob.key))
+class Link(BaseModel):
+    """One hop along the chain: a version, reached by its delta or by its snapshot."""
 
-    return fetch
+    manifest: Manifest
+    as_snapshot: bool
+
+    def blobs(self) -> list[Blob]:
+        snapshot, delta = self.manifest.snapshot, self.manifest.delta
+        if self.as_snapshot:
+            return [*snapshot.shards, *snapshot.files.values()] if snapshot else []
+        return list(delta.shards) if delta else []
+
+
+def fetch_from(store: Store) -> Fetch:
+    return lambda blob: blob.verified(store.get(blob.key, 0, blob.size + 1))
 
 
 def latest_version(store: Store, known: int | None = None) -> int | None:
@@ -47,20 +57,26 @@ def read_manifest(store: Store, version: int | None = None) -> Manifest:
     return manifest
 
 
-def path_to(store: Store, target: int, current: int | None = None) -> list[Manifest]:
-    """The manifests to apply, in order. The first is to be loaded as a snapshot unless it follows `current`.
+def path_to(store: Store, target: int, current: int | None = None) -> list[Link]:
+    """The hops from `current`, or from nothing.
 
-    A replica that has missed a whole snapshot interval starts over from the newest snapshot.
+    Deltas are far smaller than a snapshot, so they are preferred, unless a whole snapshot interval was missed or
+    clean-up has removed them.
     """
-    path: list[Manifest] = []
-    newest_snapshot = None
+    deltas: list[Link] = []
+    from_snapshot: list[Link] = []
     for version in range(target, -1 if current is None else current, -1):
-        path.insert(0, read_manifest(store, version))
-        if path[0].snapshot:
-            if current is None or newest_snapshot:
-                return path[path.index(newest_snapshot or path[0]) :]
-            newest_snapshot = path[0]
-    return path
+        manifest = read_manifest(store, version)
+        if manifest.snapshot and from_snapshot:
+            return from_snapshot
+        if manifest.snapshot:
+            from_snapshot = [Link(manifest=manifest, as_snapshot=True), *deltas]
+            if current is None:
+                if _was_removed(store, from_snapshot[0]):
+                    raise MissingObject(f"version {target} is older than store.replay_horizon_steps, and was removed")
+                return from_snapshot
+        deltas.insert(0, Link(manifest=manifest, as_snapshot=False))
+    return from_snapshot if from_snapshot and _was_removed(store, deltas[0]) else deltas
 
 
 def check_follows(current: Manifest, manifest: Manifest) -> None:
@@ -109,7 +125,7 @@ def load_snapshot(manifest: Manifest, fetch: Fetch, folder: Path) -> Weights:
 
 def write_version(store: Store, version: int, folder: Path) -> Weights:
     """Rebuild any version as a Hugging Face model folder."""
-    current, *later = path_to(store, version)
+    current, *later = (link.manifest for link in path_to(store, version))
     weights = load_snapshot(current, fetch_from(store), folder)
     for manifest in later:
         check_follows(current, manifest)
@@ -117,6 +133,10 @@ def write_version(store: Store, version: int, folder: Path) -> Weights:
         apply_shards(manifest, manifest.delta.shards, fetch_from(store), weights)
         current = manifest
     return weights
+
+
+def _was_removed(store: Store, link: Link) -> bool:
+    return any(store.size(blob.key) is None for blob in link.blobs()[:1])
 
 
 def _frames(shards: list[Shard], fetch: Fetch) -> Iterator[Frame]:

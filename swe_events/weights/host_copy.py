@@ -7,7 +7,7 @@ from pathlib import Path
 from swe_events.weights.chain import Fetch, apply_shards, check_follows, load_snapshot
 from swe_events.weights.manifest import Manifest
 from swe_events.weights.patch import append_to_patch, begin_patch, end_patch
-from swe_events.weights.tensors import Weights
+from swe_events.weights.tensors import BadWeights, Weights
 
 
 class HostCopy:
@@ -31,17 +31,19 @@ class HostCopy:
 
     def stage_delta(self, manifest: Manifest, fetch: Fetch) -> None:
         """Advance by one version, and keep the change as a patch. A bad shard or base changes nothing."""
-        assert self.manifest
+        if self.manifest is None:
+            raise BadWeights(f"the delta of version {manifest.version} is out of order: no version is staged")
         check_follows(self.manifest, manifest)
         assert manifest.delta
-        shards = {shard.key: fetch(shard) for shard in manifest.delta.shards}
+        for shard in manifest.delta.shards:  # All are verified before the first is applied, and none is kept.
+            fetch(shard)
         self._patch_folder.mkdir(parents=True, exist_ok=True)
         path = self._patch_folder / f"{manifest.version}.patch"
         self.manifest = None
         with path.open("wb") as file:
             begin_patch(file)
             record = partial(append_to_patch, file, self.weights)
-            apply_shards(manifest, manifest.delta.shards, lambda blob: shards[blob.key], self.weights, record)
+            apply_shards(manifest, manifest.delta.shards, fetch, self.weights, record)
             end_patch(file)
         self.manifest, self._patches[manifest.version] = manifest, path
 

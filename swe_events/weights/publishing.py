@@ -21,7 +21,7 @@ class Publisher:
     store: Store
     run_id: str
     snapshot_every: int = 100
-    codec: codecs.Codec = codecs.XOR_ZSTD
+    codec: codecs.Codec = codecs.STEPS
     shard_bytes: int = 16 << 20
     threads: int | None = None
 

@@ -5,7 +5,7 @@ from swe_events.bus import Bus, join_run
 from swe_events.consumers import trainer
 from swe_events.consumers.trainer import checkpoints
 from swe_events.errors import RunError, root_cause
-from swe_events.events import BatchChosen, Step, VersionPublished
+from swe_events.events import BatchChosen, EngineStatus, Step, VersionPublished
 from swe_events.stack.status import read_status
 from swe_events.weights.chain import read_manifest
 from swe_events.weights.publishing import Fenced
@@ -139,3 +139,17 @@ async def test_change_of_model_precision_on_resume_is_refused(configure):
     await deliver(configure(), range(2))
     await trainer.serve(configure("steps=1"))
     assert "model.dtype = bfloat16, which cannot change" in str(await failure_of(configure("model.dtype=float32")))
+
+
+@pytest.mark.parametrize(("served", "oldest_snapshot"), [(None, 4), (3, 2)])
+async def test_clean_up_spares_the_replay_horizon_and_live_versions(configure, on_s3, served, oldest_snapshot):
+    settings = [*on_s3, "store.replay_horizon_steps=2", "trainer.checkpoint_every_s=0", "weights.snapshot_every=2"]
+    config = configure(*settings, "steps=7")
+    await deliver(config, range(16))
+    async with join_run(config, "test") as bus:
+        await bus.publish(EngineStatus(run_id=bus.run_id, cluster="far", engine="one", version=served, checksum=None))
+        await trainer.serve(config)
+        assert checkpoints.steps(bus.store) == [5, 6, 7]
+        assert min(int(key.split("/")[1]) for key in bus.store.keys("snapshots")) == oldest_snapshot
+        await trainer.serve(configure(*settings, "steps=8"))
+        assert read_manifest(bus.store).step == 8

@@ -7,9 +7,16 @@ from swe_events.store import MissingObject, open_store
 from swe_events.store.identity import claim_identity
 
 
-@pytest.fixture
-def store(make_config):
-    return open_store(make_config())
+@pytest.fixture(params=["folder", "s3"])
+def store(make_config, request):
+    return open_store(make_config(*(request.getfixturevalue("on_s3") if request.param == "s3" else ())))
+
+
+@pytest.mark.parametrize("data", [b"", b"0123456789"])
+def test_range_is_a_slice(store, data):
+    store.put("object", data)
+    for start, stop in [(0, None), (2, 5), (4, 4), (8, 100), (10, 11), (50, None)]:
+        assert store.get("object", start, stop) == data[start:stop]
 
 
 def test_objects_are_written_listed_and_deleted(store):

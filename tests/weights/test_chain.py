@@ -8,6 +8,7 @@ from swe_events.weights.chain import fetch_from, latest_version, path_to, read_m
 from swe_events.weights.host_copy import HostCopy
 from swe_events.weights.manifest import manifest_key
 from swe_events.weights.publishing import Fenced
+from swe_events.weights.retention import remove_before
 from swe_events.weights.tensors import BadWeights
 from tests.versions import Versions, same_bits
 
@@ -41,7 +42,7 @@ def test_every_version_is_rebuilt_bit_for_bit_an_empty_delta_included(store, ver
 @pytest.mark.parametrize(("current", "expected"), [(None, [6, 7]), (0, [6, 7]), (3, [4, 5, 6, 7]), (6, [7]), (7, [])])
 def test_replica_far_behind_starts_from_the_newest_snapshot(store, versions, current, expected):
     versions.publish(7)
-    assert [manifest.version for manifest in path_to(store, 7, current)] == expected
+    assert [link.manifest.version for link in path_to(store, 7, current)] == expected
 
 
 def test_second_trainer_is_fenced_unless_it_publishes_the_same_weights(store, versions, tmp_path):
@@ -99,3 +100,14 @@ def test_manifest_that_claims_an_absurd_size_is_refused(store, versions):
     store.put(manifest_key(1), json.dumps(manifest).encode())
     with pytest.raises(RunError, match="absurd size"):
         read_manifest(store, 1)
+
+
+def test_clean_up_keeps_what_rebuilds_the_needed_version(store, versions, tmp_path):
+    versions.publish(7)
+    assert remove_before(store, needed=5) == 3
+    assert {key.split("/")[1][-1] for key in store.keys("deltas") + store.keys("snapshots")} == set("34567")
+    for version in range(3, 8):
+        assert same_bits(write_version(store, version, tmp_path / str(version)), versions.weights[version])
+    assert [(link.manifest.version, link.as_snapshot) for link in path_to(store, 4, 1)] == [(3, True), (4, False)]
+    with pytest.raises(RunError, match=r"version 2 is older than store\.replay_horizon_steps"):
+        write_version(store, 2, tmp_path / "gone")

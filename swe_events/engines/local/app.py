@@ -1,6 +1,5 @@
 """The local engine as an ASGI application."""
 
-import secrets
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from swe_events.config import Config
+from swe_events.engines.admin_key import carries_key
 from swe_events.engines.local.control_routes import Abort, ControlRoutes
 from swe_events.engines.local.decoder import Decoder
 from swe_events.engines.local.generate_route import GenerateRoute, json_response
@@ -53,8 +53,7 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
 
     def guarded(kind: type[BaseModel], action: Callable[[Any], Any]) -> Handler:
         async def handle(request: Request) -> Response:
-            offered = request.headers.get("authorization", "").encode()
-            if not secrets.compare_digest(offered, f"Bearer {admin_key}".encode()):
+            if not carries_key(request.headers, admin_key):
                 return json_response({"error": "Unauthorized"}, 401)
             body = kind.model_validate_json(await request.body() or b"{}")
             try:

@@ -56,7 +56,8 @@ class GenerateRoute:
                 await progress.wait()
                 progress.clear()
                 for index in list(sent):
-                    reply = self._reply(requests[index]) | ({"index": index} if is_batch else {})
+                    reply = self._reply(requests[index])
+                    reply.update({"index": index} if is_batch else {})
                     if reply["meta_info"]["finish_reason"]:
                         del sent[index]
                     elif len(reply["output_ids"]) > sent[index]:

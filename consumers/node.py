@@ -1,0 +1,18 @@
+"""A node runs beside a machine's engines. At its controller's word it downloads, relays, stages and applies."""
+
+import anyio.to_thread
+
+from swe_events.cluster.node import open_local_node
+from swe_events.cluster.remote import node_app
+from swe_events.config import Config
+from swe_events.engines.admin_key import admin_key
+from swe_events.serving import listen, serve_http
+from swe_events.store import open_store
+
+
+async def serve(config: Config) -> None:
+    store = open_store(config)
+    await anyio.to_thread.run_sync(store.check)
+    with listen(config.node.host, config.node.port, "node.port") as listener:
+        async with open_local_node(config, store) as node:
+            await serve_http(node_app(node, admin_key()), listener)

@@ -1,0 +1,41 @@
+"""Unpacking one pinned, self-contained conda-forge package, with no conda installed."""
+
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import zstandard
+
+from swe_events.files import cache_folder, whole_or_absent
+from swe_events.stack.downloads import downloader
+
+CONDA_FORGE = "https://conda.anaconda.org/conda-forge"
+
+
+def package_home(package: str) -> Path:
+    return cache_folder() / Path(package).stem
+
+
+def install_package(package: str, sha256: str, wanted: tuple[str, ...], cure: str) -> Path:
+    """Unpack the files whose paths start with one of `wanted`, unless that was done before."""
+    if (home := package_home(package)).exists():
+        return home
+    with tempfile.TemporaryDirectory() as scratch, downloader(CONDA_FORGE, cure) as download:
+        download(package, sha256, Path(scratch, "package.conda"))
+        try:
+            _unpack(Path(scratch, "package.conda"), wanted, home)
+        except OSError:
+            if not home.exists():  # Otherwise another run was quicker.
+                raise
+    return home
+
+
+def _unpack(package: Path, wanted: tuple[str, ...], home: Path) -> None:
+    with zipfile.ZipFile(package) as archive, whole_or_absent(home) as scratch:
+        [payload] = [name for name in archive.namelist() if name.startswith("pkg-")]
+        stream = zstandard.ZstdDecompressor().stream_reader(archive.open(payload))
+        with tarfile.open(fileobj=stream, mode="r|") as files:
+            for member in files:
+                if member.name.startswith(wanted):
+                    files.extract(member, scratch, filter="data")
