@@ -62,6 +62,7 @@ def _workspace() -> Iterator[_Workspace]:
 
 
 def release_workspaces() -> None:
+    """Free what idle threads have left behind."""
     _idle.clear()
 
 
@@ -71,14 +72,15 @@ def encode(base: Bits, new: Bits, shift: int, mask: int) -> bytes | None:
         raise ValueError("the two versions of a chunk must have one length and one width")
     base, new = _for_reading(base), _for_reading(new)
     with _workspace() as space:
-        top, count = _find_changes(space, base, new, shift, mask)
-        size = -(-_write_payload(space, top) // 8) if count else 0
+        size = _encode(space, base, new, shift, mask)
         return space.stream.view(np.uint8)[:size].tobytes() if size <= new.nbytes else None
 
 
 def apply(payload: memoryview, target: Bits, shift: int, mask: int, locate: bool) -> Numbers | None:
     """The whole payload is decoded first, so a malformed one changes nothing."""
-    base = _for_reading(target)
+    _check_chunk(target)
+    if not target.flags.writeable:
+        raise ValueError("the chunk is read-only")
     if not len(payload):
         return np.empty(0, np.uint32)
     if len(payload) > target.nbytes:
@@ -86,29 +88,50 @@ def apply(payload: memoryview, target: Bits, shift: int, mask: int, locate: bool
     with _workspace() as space:
         data = space.stream.view(np.uint8)[: len(payload) + bit_codes.PADDING]
         data[: len(payload)], data[len(payload) :] = payload, 0
-        exponent_index.build(space.classes, base, Window(shift, mask, payload[0]), None, space.positions)
-        count = _read_payload(space, data)
-        _take_steps(target, space.positions[:count], space.steps)
-        if not locate:
-            return None
-        _sort_into(space.ranks, space.positions[:count], space.stream[: -(-len(target) // 64)])
-        return space.ranks[:count].copy()
+        count = _apply(space, data, target, shift, mask, bool(locate))
+        return space.ranks[:count].copy() if locate else None
+
+
+def _check_chunk(bits: Bits) -> None:
+    """The kernels check no bounds."""
+    if not (bits.ndim == 1 and bits.flags.c_contiguous and 0 < len(bits) <= CHUNK_ELEMENTS and bits.itemsize <= 4):
+        raise ValueError(f"a chunk must be 1 to {CHUNK_ELEMENTS:,} adjacent elements of at most 32 bits")
 
 
 def _for_reading(bits: Bits) -> Bits:
-    """The kernels check no bounds. And numba would compile them again for each mix of writable arguments."""
-    if not (bits.ndim == 1 and bits.flags.c_contiguous and 0 < len(bits) <= CHUNK_ELEMENTS and bits.itemsize <= 4):
-        raise ValueError(f"a chunk must be 1 to {CHUNK_ELEMENTS:,} adjacent elements of at most 32 bits")
+    """numba would compile a kernel again for each mix of writable arguments."""
+    _check_chunk(bits)
     view = bits.view()
     view.flags.writeable = False
     return view
 
 
 @kernel
-def _find_changes(space: _Workspace, base: Bits, new: Bits, shift: int, mask: int) -> tuple[int, int]:
-    """Leaves the changes' ranks and steps in the workspace, sorted by class. Returns the window's top and the count."""
+def _encode(space: _Workspace, base: Bits, new: Bits, shift: int, mask: int) -> int:
+    """Returns the payload's size. One call for each chunk, because threads queue for the GIL between calls."""
     window = Window(shift, mask, exponent_index.choose_top(base, shift, mask))
     count = exponent_index.build(space.classes, base, window, new, space.positions)
+    if not count:
+        return 0
+    _sort_by_class(space, base, new, window, count)
+    return (_write_payload(space, window.top) + 7) >> 3
+
+
+@kernel
+def _apply(space: _Workspace, data: Padded, target: Bits, shift: int, mask: int, locate: bool) -> int:
+    """Returns the number of changes. With `locate`, leaves their positions in `space.ranks`, in order."""
+    exponent_index.build(space.classes, target, Window(shift, mask, wide(data[0])), None, space.positions)
+    count = _read_payload(space, data)
+    for entry in range(count):
+        target[space.positions[entry]] += space.steps[entry]
+    if locate:
+        _sort_into(space.ranks, space.positions[:count], space.stream[: (len(target) + 63) >> 6])
+    return count
+
+
+@inlined
+def _sort_by_class(space: _Workspace, base: Bits, new: Bits, window: Window, count: int) -> None:
+    """From the changes' positions to their ranks, steps and bounds."""
     bounds, unused_bits = space.bounds, 64 - 8 * base.itemsize
     for kind in range(CLASSES + 1):
         bounds[kind] = 0
@@ -123,7 +146,6 @@ def _find_changes(space: _Workspace, base: Bits, new: Bits, shift: int, mask: in
         place = np.uint64(bounds[np.uint64(kind)])
         space.ranks[place] = exponent_index.rank_of(space.classes, kind, wide(position))
         space.steps[place] = (np.int64(new[position]) - np.int64(base[position])) << unused_bits >> unused_bits
-    return window.top, count
 
 
 @inlined
@@ -221,13 +243,8 @@ def _read_steps(data: Padded, at: int, steps: Steps, long_ones: Numbers, spare: 
 
 
 @kernel
-def _take_steps(target: Bits, positions: Numbers, steps: Steps) -> None:
-    for entry in range(len(positions)):
-        target[positions[entry]] += steps[entry]
-
-
-@kernel
 def _sort_into(ordered: Numbers, positions: Numbers, bitmap: Words) -> None:
+    """Distinct positions sort by way of a bitmap, with no comparisons."""
     for word in range(len(bitmap)):
         bitmap[word] = 0
     for entry in range(len(positions)):
