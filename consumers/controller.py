@@ -1,5 +1,6 @@
 """The weight controller keeps a cluster's engines on the newest published version."""
 
+import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -21,6 +22,7 @@ log = structlog.get_logger(__name__)
 
 
 async def serve(config: Config) -> None:
+    instance = secrets.token_hex(8)
     async with (
         join_run(config, "controller") as bus,
         doorbell(bus, "weights", config.controller.poll_s) as ring,
@@ -31,7 +33,9 @@ async def serve(config: Config) -> None:
 
         def report(engine: EngineReport) -> None:
             log.info("engine status", **dict(engine))
-            send(EngineStatus(run_id=bus.run_id, cluster=config.controller.cluster, **dict(engine)))
+            send(
+                EngineStatus(run_id=bus.run_id, cluster=config.controller.cluster, controller=instance, **dict(engine))
+            )
 
         cluster = Coordinator(config, bus.store, nodes, tasks, report)
         while True:

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 REFUSED_EXIT_CODE = 2
 """A process that exits with this code hit a `RunError`: starting it again would not help."""
+SUPERVISED = "SWE_EVENTS_SUPERVISED"
+"""Set in the environment of a service that `run` started. It then gives its cause as JSON, like the rest of its log."""
 
 
 class RunError(Exception):

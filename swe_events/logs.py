@@ -30,6 +30,8 @@ def log_as_json(service: str, stream: TextIO = sys.stderr) -> None:
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("swe_events").setLevel(logging.INFO)
+    # A broker that is absent at the start gets one line of our own.
+    logging.getLogger("aiokafka").addFilter(lambda record: not str(record.msg).startswith('Unable connect to "'))
     logging.captureWarnings(True)
 
 

@@ -66,7 +66,7 @@ async def _execute(
 
 def _checkpoint(state: TrainerState, journal: Journal, intake: Intake) -> None:
     state.save(intake.positions())
-    state.clean_up(journal.version_steps(), journal.oldest_served_version())
+    state.clean_up(journal.version_steps(), journal.roster.oldest_version())
 
 
 async def _announce(bus: Bus, journal: Journal, manifest: Manifest) -> None:

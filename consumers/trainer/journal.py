@@ -8,6 +8,7 @@ import anyio.to_thread
 import structlog
 
 from swe_events.bus import Bus, Reader
+from swe_events.cluster.roster import Roster
 from swe_events.config import Config
 from swe_events.config.changes import changes_on_resume, training_settings
 from swe_events.errors import RunError
@@ -26,7 +27,7 @@ class Journal:
         self._bus = bus
         self._reader = reader
         self._reported: set[str] = set()
-        self._served: dict[tuple[str, str], int | None] = {}
+        self.roster = Roster()
         self.decisions = Decisions()
         self.epoch = -1
         self.last_start: TrainerStarted | None = None
@@ -34,7 +35,7 @@ class Journal:
     async def catch_up(self) -> None:
         async for record in self._reader.backlog():
             if isinstance(record.event, EngineStatus):
-                self._served[record.event.cluster, record.event.engine] = record.event.version
+                self.roster.add(record.event)
             elif record.event.topic != TrainerStarted.topic:
                 self._reported.add(record.event.id)
             elif self.decisions.add(record.event) and isinstance(record.event, TrainerStarted):
@@ -58,9 +59,6 @@ class Journal:
     def staleness(self, step: int) -> dict[int, int]:
         """By how many steps each version trails the weights that `step` starts from."""
         return {version: step - 1 - made_at for version, made_at in self.version_steps().items() if made_at < step}
-
-    def oldest_served_version(self) -> int | None:
-        return min((version for version in self._served.values() if version is not None), default=None)
 
 
 @asynccontextmanager

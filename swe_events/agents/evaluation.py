@@ -2,8 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import anyio
 
@@ -11,8 +10,8 @@ from swe_events.agents.single_turn import SingleTurnAgent, episode_samplings, sa
 from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.store.documents import Document
+from swe_events.tasks.rewards import Score
 from swe_events.tasks.splits import TaskSet
-from swe_events.tasks.task import Task
 
 _CONCURRENT_TASKS = 48
 _Z_95 = 1.959964
@@ -39,18 +38,31 @@ class Evaluation(PassRate):
     """The same on tasks of kinds that training never shows."""
 
 
-class _TaskResult(NamedTuple):
-    sampled: float
-    greedy: bool
-
-
-async def evaluate(agent: SingleTurnAgent, config: Config, tasks: TaskSet, version: int) -> Evaluation:
+async def evaluate(
+    agent: SingleTurnAgent,
+    config: Config,
+    tasks: TaskSet,
+    version: int,
+    on_progress: Callable[[int, int], None] = lambda _done, _total: None,
+) -> Evaluation:
     """The agent's engine must serve `version` throughout. Every version gets the same seeds."""
     if not tasks.held_out:
         raise RunError('no task is held out; raise tasks.held_out_share, or give some "split": "held_out"')
-    samples = config.eval.samples or 1
-    held_out = await _pass_rate(agent, config, tasks.held_out, samples, version)
-    unseen = await _pass_rate(agent, config, tasks.unseen, samples, version) if tasks.unseen else None
+    samples, everything = config.eval.samples or 1, tasks.held_out + tasks.unseen
+    pending, scores = iter(everything), dict[str, list[Score]]()
+
+    async def work() -> None:
+        for task in pending:
+            sampling = sampling_for(config, task, f"eval/{task.id}")
+            samplings = [sampling.model_copy(update={"temperature": 0}), *episode_samplings(sampling, samples)]
+            scores[task.id] = [played.score for played in await agent.play(task, samplings, version)]
+            on_progress(len(scores), len(everything))
+
+    async with anyio.create_task_group() as workers:
+        for _ in range(_CONCURRENT_TASKS):
+            workers.start_soon(work)
+    held_out = _pass_rate([scores[task.id] for task in tasks.held_out])
+    unseen = _pass_rate([scores[task.id] for task in tasks.unseen]) if tasks.unseen else None
     return Evaluation(**dict(held_out), version=version, samples=samples, unseen=unseen)
 
 
@@ -61,32 +73,18 @@ def wilson_interval(rate: float, count: int) -> tuple[float, float]:
     return max(0, min(rate, (centre - margin) / (1 + spread))), min(1, max(rate, (centre + margin) / (1 + spread)))
 
 
-async def _pass_rate(
-    agent: SingleTurnAgent, config: Config, tasks: Sequence[Task], samples: int, version: int
-) -> PassRate:
-    results: list[_TaskResult] = []
-    failures: list[str] = []
-    pending = iter(tasks)
-
-    async def work() -> None:
-        for task in pending:
-            sampling = sampling_for(config, task, f"eval/{task.id}")
-            samplings = [sampling.model_copy(update={"temperature": 0}), *episode_samplings(sampling, samples)]
-            scores = [played.score for played in await agent.play(task, samplings, version)]
-            greedy, *sampled = [score.verdict.passed if score.verdict else None for score in scores]
-            if graded := [passed for passed in sampled if passed is not None]:
-                results.append(_TaskResult(statistics.fmean(graded), bool(greedy)))
-            else:
-                failures.extend(score.failure.detail for score in scores[-1:] if score.failure)
-
-    async with anyio.create_task_group() as workers:
-        for _ in range(_CONCURRENT_TASKS):
-            workers.start_soon(work)
-    if not results:
-        raise RunError(f"no held-out episode could be scored: {failures[0]}")
-    rate = statistics.fmean(result.sampled for result in results)
-    low, high = wilson_interval(rate, len(results))
-    greedy_rate = statistics.fmean(result.greedy for result in results)
+def _pass_rate(by_task: list[list[Score]]) -> PassRate:
+    """Each task's first score is its greedy episode's. An episode that could not be scored counts for nothing."""
+    sampled = [[score.verdict.passed for score in scores[1:] if score.verdict] for scores in by_task]
+    if not (rates := [statistics.fmean(passes) for passes in sampled if passes]):
+        raise RunError(f"no held-out episode could be scored: {by_task[0][-1].detail}")
+    greedy = [scores[0].verdict.passed for scores in by_task if scores[0].verdict]
+    low, high = wilson_interval(rate := statistics.fmean(rates), len(rates))
     return PassRate(
-        tasks=len(results), pass_rate=rate, low=low, high=high, greedy_pass_rate=greedy_rate, ungraded=len(failures)
+        tasks=len(rates),
+        pass_rate=rate,
+        low=low,
+        high=high,
+        greedy_pass_rate=statistics.fmean(greedy or [0]),
+        ungraded=len(by_task) - len(rates),
     )

@@ -11,6 +11,7 @@ import xxhash
 from swe_events.config import Config
 from swe_events.engines.client import EngineRefused, Generation
 from swe_events.engines.fleet import Fleet
+from swe_events.errors import one_line
 from swe_events.events import Assignment, Costs, Failure, Masks, Sampling, Segment, Trajectory
 from swe_events.events.episodes import trajectory_id
 from swe_events.models.text import Tokenizer
@@ -51,10 +52,9 @@ class SingleTurnAgent:
 
     async def play(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Played]:
         """One episode for each of `samplings`."""
-        prompt = self.tokenizer.prompt_ids(task)
+        prompt: list[int] = []
         try:
-            if not prompt or max(prompt) >= self.tokenizer.vocab_size:  # Such a prompt kills an SGLang server.
-                raise EngineRefused("the prompt is empty, or has a token outside the model's vocabulary")
+            prompt = self._prompt_ids(task)
             generations = await self.fleet.generate(prompt, samplings, task.stop_strings(), min_version)
         except EngineRefused as error:
             refused = Score(None, failure=Failure(reason="engine_refused", detail=str(error)))
@@ -82,6 +82,15 @@ class SingleTurnAgent:
         episodes = await self.play(assignment.task, samplings, assignment.min_version)
         attempt = secrets.token_hex(4)
         return [event for index, played in enumerate(episodes) for event in _events(assignment, attempt, index, played)]
+
+    def _prompt_ids(self, task: Task) -> list[int]:
+        try:
+            prompt = self.tokenizer.prompt_ids(task)
+        except Exception as error:  # A chat template may raise anything.
+            raise EngineRefused(f"the prompt cannot be tokenised ({one_line(error)})") from error
+        if not prompt or max(prompt) >= self.tokenizer.vocab_size:  # Such a prompt kills an SGLang server.
+            raise EngineRefused("the prompt is empty, or has a token outside the model's vocabulary")
+        return prompt
 
 
 def _events(assignment: Assignment, attempt: str, index: int, played: Played) -> list[Trajectory | Masks]:

@@ -3,6 +3,7 @@
 An entry point names an `async def serve(config: Config) -> None`, which is cancelled on SIGINT or SIGTERM.
 """
 
+import os
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -12,7 +13,7 @@ import typer
 
 from swe_events.cli.options import JsonOption, SetOption
 from swe_events.cli.terminal import run_command, run_until_signalled, say, say_json
-from swe_events.errors import RunError, one_line, root_cause
+from swe_events.errors import REFUSED_EXIT_CODE, SUPERVISED, RunError, one_line, root_cause
 
 GROUP = "swe_events.services"
 
@@ -76,13 +77,12 @@ def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
         raise
     except Exception as error:
         cause = root_cause(error)
-        # `run` finds the cause here, to show it as its own last line.
-        structlog.get_logger(__name__).error(
-            "stopped", cause=one_line(cause, 1000), exc_info=None if isinstance(cause, RunError) else error
-        )
-        if isinstance(cause, RunError):
+        refused = isinstance(cause, RunError)
+        if refused and not os.environ.get(SUPERVISED):
             raise
-        raise typer.Exit(1) from error
+        # `run` finds the cause here, to show it as its own last line.
+        structlog.get_logger(__name__).error("stopped", cause=one_line(cause, 1000), exc_info=not refused)
+        raise typer.Exit(REFUSED_EXIT_CODE if refused else 1) from error
 
 
 async def _print_one_episode(path: Path | None, overrides: list[str], task_id: str | None, as_json: bool) -> None:

@@ -160,6 +160,8 @@ class EngineConfig(Section):
     """Requests that the local engine decodes at once."""
     max_total_tokens: int = Field(32_768, ge=1)
     """KV cache slots that the local engine may fill."""
+    spare_weights: bool = False
+    """The local engine keeps a second copy of the weights, patches that, and pauses only to swap the two."""
     threads: int | None = Field(None, ge=1)
     """CPU threads. If unset, all cores; `run` splits them between trainer and engine."""
 

@@ -14,7 +14,7 @@ import orjson
 from swe_events.engines.http import cluster_client
 from swe_events.errors import RunError, one_line
 from swe_events.events import KeepSets, Sampling, VersionSpan
-from swe_events.weights.patch import PATCH_HANDLER
+from swe_events.weights.patch import PATCH_HANDLER, Patches
 
 _PROBE_TIMEOUT_S = 10
 
@@ -76,16 +76,16 @@ class EngineClient:
         body = {"model_path": str(folder), "flush_cache": False, "weight_version": str(version)}
         await self._admin("/update_weights_from_disk", body)
 
-    async def begin_update(self) -> None:
-        await self._admin("/begin_weight_update", {})
+    async def begin_update(self, patches: Patches) -> None:
+        """An engine that can, stages the patches now, while it still serves."""
+        await self._admin("/begin_weight_update", {"payload": patches.model_dump(mode="json")})
 
     async def end_update(self) -> None:
         await self._admin("/end_weight_update", {})
 
-    async def apply_patches(self, patches: list[Path], base: int, version: int) -> None:
-        payload = {"paths": [str(path) for path in patches], "base_version": str(base)}
-        body = {"handler": PATCH_HANDLER, "payload": payload, "flush_cache": False, "weight_version": str(version)}
-        await self._admin("/plugin_weight_update", body)
+    async def apply_patches(self, patches: Patches, version: int) -> None:
+        body = {"handler": PATCH_HANDLER, "flush_cache": False, "weight_version": str(version)}
+        await self._admin("/plugin_weight_update", body | {"payload": patches.model_dump(mode="json")})
 
     async def checksums(self) -> dict[str, str]:
         """SHA-256 of each parameter, as the engine holds it."""

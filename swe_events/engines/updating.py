@@ -45,10 +45,10 @@ class EngineUpdater:
         if (patches := copy.patches_from(base)) is None:
             return None
         try:
-            await self.engine.begin_update()
+            await self.engine.begin_update(patches)
             await self.engine.pause()
             paused = time.monotonic()
-            await self.engine.apply_patches(patches, base, copy.version)
+            await self.engine.apply_patches(patches, copy.version)
             await self.engine.end_update()
             await self.engine.resume()
             update = Update(time.monotonic() - paused, audit)

@@ -9,6 +9,8 @@ class EngineStatus(Event):
     topic = "status"
 
     cluster: str
+    controller: str = ""
+    """Differs each time the cluster's controller starts."""
     engine: str
     version: Count | None
     """Null while the engine serves no published version."""

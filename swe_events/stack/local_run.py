@@ -40,13 +40,14 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str,
             say(f"Config changed, {change}")
         say(f"Model {config.model.name}; {len(tasks.train)} training tasks, {len(tasks.held_out)} held out")
         await anyio.to_thread.run_sync(fetch_model, config.model.name, abandon_on_cancel=True)
-        folder.save_config(config)
         async with _broker(folder, config, say) as broker:
-            config = live_config(config, broker)
-            async with join_run(config, "run") as bus, supervise(folder, config, broker, say) as services:
-                say(f"Kafka at {config.kafka.bootstrap_servers}, topics {bus.topic_name('*')}")
+            live = live_config(config, broker)
+            async with join_run(live, "run") as bus:
+                folder.save_config(config)
+                say(f"Kafka at {live.kafka.bootstrap_servers}, topics {bus.topic_name('*')}")
                 say(f"Logs in {folder.path / 'logs'}")
-                return await _train(config, tasks, bus, services, say)
+                async with supervise(folder, live, broker, say) as services:
+                    return await _train(live, tasks, bus, services, say)
 
 
 async def _check_before_downloads(config: Config) -> TaskSet:
@@ -125,7 +126,7 @@ async def _evaluate(config: Config, tasks: TaskSet, bus: Bus, version: int, say:
             return None
         say(f"Evaluating version {version}")
         async with agent_for_run(config, bus.store) as agent:
-            bus.store.put(key, (await evaluate(agent, config, tasks, version)).to_bytes())
+            bus.store.put(key, (await evaluate(agent, config, tasks, version, progress.counter(say))).to_bytes())
     evaluation = read_document(bus.store, key, Evaluation)
     for line in progress.describe(evaluation):
         say(line)

@@ -2,29 +2,46 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from swe_events.agents.evaluation import Evaluation, PassRate
 from swe_events.events import Step
+from swe_events.stack.downloads import Say
 
+_COUNTER_INTERVAL_S = 30
 HEADINGS = f"{'step':>9}  {'reward':>6}  {'entropy':>7}  {'KL mismatch':>11}  {'delta':>9}  {'time left':>9}"
 
 
 class StepLines:
     def __init__(self, total_steps: int) -> None:
         self._total = total_steps
-        self._recent: deque[float] = deque([time.monotonic()], maxlen=11)
+        self._recent: deque[float] = deque(maxlen=11)
 
     def line(self, step: Step) -> str:
         self._recent.append(time.monotonic())
-        pace = (self._recent[-1] - self._recent[0]) / (len(self._recent) - 1)
+        pace = (self._recent[-1] - self._recent[0]) / max(1, len(self._recent) - 1)
         minutes, seconds = divmod(round(pace * max(0, self._total - step.step)), 60)
+        left = f"{minutes}:{seconds:02d}" if len(self._recent) > 1 else "-"
         metrics = step.metrics
         mismatch = "-" if metrics.kl_mismatch is None else f"{metrics.kl_mismatch:.1e}"
         delta = "-" if step.delta_bytes is None else format_size(step.delta_bytes)
         return (
             f"{f'{step.step}/{self._total}':>9}  {metrics.reward:6.3f}  {abs(metrics.entropy):7.3f}  "
-            f"{mismatch:>11}  {delta:>9}  {f'{minutes}:{seconds:02d}':>9}"
+            f"{mismatch:>11}  {delta:>9}  {left:>9}"
         )
+
+
+def counter(say: Say) -> Callable[[int, int], None]:
+    """Shows that a long evaluation is moving."""
+    last_shown = time.monotonic()
+
+    def count(done: int, total: int) -> None:
+        nonlocal last_shown
+        if time.monotonic() - last_shown > _COUNTER_INTERVAL_S:
+            say(f"  {done} of {total} tasks")
+            last_shown = time.monotonic()
+
+    return count
 
 
 def format_size(size: int) -> str:

@@ -14,13 +14,15 @@ from pathlib import Path
 
 import anyio
 
-from swe_events.config import Config
+from swe_events.config import Config, load_config
 from swe_events.config.changes import changes_on_resume
 from swe_events.config.loading import CONFIG_FILE, Settings, read_settings, to_config, to_settings, to_toml
 from swe_events.errors import RunError
 from swe_events.files import write_text
 from swe_events.stack.broker import Broker, start_broker
 from swe_events.stack.downloads import Say
+from swe_events.store import open_store
+from swe_events.weights.chain import latest_version
 
 _HANDOVER_S = 30
 
@@ -39,10 +41,6 @@ class RunFolder:
         return self.path / "live.toml"
 
     @property
-    def has_started(self) -> bool:
-        return self.config_file.exists() and any((self.path / "logs").glob("*.jsonl"))
-
-    @property
     def is_live(self) -> bool:
         if not self.live_config_file.exists():
             return False
@@ -52,25 +50,26 @@ class RunFolder:
     def resolve_config(self, given: Settings) -> tuple[Config, list[str]]:
         """The saved config with the given keys over it, and how that differs from the saved one."""
         saved = read_settings(self.config_file) if self.config_file.exists() else {}
-        settings = saved | given
-        if "kafka.bootstrap_servers" not in settings and not self.has_started:
-            settings.setdefault(
-                "name", re.sub(r"[^A-Za-z0-9_-]+", "-", self.path.resolve().name).strip("-_")[:100] or "run"
-            )
-        config = to_config(settings, self.path)
-        if not self.has_started:
-            return config, []
-        before = to_config(saved, self.path)
-        if (before.kafka.bootstrap_servers is None) != (config.kafka.bootstrap_servers is None):
-            raise RunError(
-                f"the log of {self.path} is on its own broker; drop kafka.bootstrap_servers, or start a new run"
-            )
-        return config, changes_on_resume(to_settings(before), to_settings(config))
+        before, settings = to_config(saved, self.path), saved | given
+        if saved and latest_version(open_store(before)) is not None:
+            config = to_config(settings, self.path)
+            if before.kafka.bootstrap_servers is None and config.kafka.bootstrap_servers:
+                raise RunError(f"the log of {self.path} is on its own broker; leave out kafka.bootstrap_servers")
+            return config, changes_on_resume(to_settings(before), to_settings(config))
+        # Until version 0 exists, nothing is fixed.
+        if not saved and "kafka.bootstrap_servers" not in settings:
+            name = re.sub(r"[^A-Za-z0-9_-]+", "-", self.path.resolve().name).strip("-_")[:100]
+            settings.setdefault("name", name or "run")
+        return to_config(settings, self.path), []
 
     def save_config(self, config: Config) -> None:
-        mine = self.config_file.exists() and to_config(read_settings(self.config_file), self.path) == config
-        if not mine:  # A user's own file, comments and all, stays as it is.
-            write_text(self.config_file, to_toml(config, self.path))
+        if self.config_file.exists():
+            saved = load_config(self.config_file)
+            if saved == config:
+                return
+            if self.config_file.read_bytes() != to_toml(saved, self.path).encode():
+                shutil.copy(self.config_file, self.path / "config.edited.toml")  # It may hold the user's comments.
+        write_text(self.config_file, to_toml(config, self.path))
 
     @contextmanager
     def claim(self) -> Iterator[None]:

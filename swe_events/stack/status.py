@@ -4,6 +4,7 @@ from typing import Any
 
 from swe_events.bus import Bus
 from swe_events.bus.work_queue import tasks_lag
+from swe_events.cluster.roster import Roster
 from swe_events.events import EngineStatus, VersionPublished
 from swe_events.rl.ledger import Ledger
 
@@ -15,8 +16,10 @@ async def read_status(bus: Bus) -> dict[str, Any]:
         async with bus.read(topic) as reader:
             async for record in reader.backlog():
                 ledger.add(record.event)
-    reports = [event for event in await bus.history("status") if isinstance(event, EngineStatus)]
-    engines = {(report.cluster, report.engine): report for report in reports}
+    roster = Roster()
+    for event in await bus.history("status"):
+        assert isinstance(event, EngineStatus)
+        roster.add(event)
     versions = [event for event in await bus.history("weights") if isinstance(event, VersionPublished)]
     newest = max(versions, key=lambda event: event.version, default=None)
     return {
@@ -26,7 +29,7 @@ async def read_status(bus: Bus) -> dict[str, Any]:
         "version": newest.version if newest else None,
         "checksum": newest.checksum if newest else None,
         "engines": [
-            report.model_dump(mode="json", exclude={"schema_version", "id", "run_id"}) for report in engines.values()
+            report.model_dump(mode="json", exclude={"schema_version", "id", "run_id"}) for report in roster.engines()
         ],
         "ledger": ledger.counts(),
         "lag": {"tasks": await tasks_lag(bus)},

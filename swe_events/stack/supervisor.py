@@ -9,6 +9,7 @@ import anyio
 
 from swe_events.config import Config
 from swe_events.config.loading import to_toml, with_settings
+from swe_events.errors import SUPERVISED
 from swe_events.files import write_text
 from swe_events.stack.broker import Broker
 from swe_events.stack.child import Child, free_ports
@@ -28,6 +29,7 @@ class Supervisor:
 
     def start(self, *services: str) -> None:
         environment = {
+            SUPERVISED: "1",
             "TMPDIR": str(self._folder.scratch),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "TOKENIZERS_PARALLELISM": "false",

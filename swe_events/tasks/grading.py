@@ -2,6 +2,7 @@
 
 import math
 import re
+import reprlib
 import secrets
 from importlib import resources
 from typing import Any
@@ -38,10 +39,12 @@ async def run_tests(task: Task, completion: str, sandbox: Sandbox) -> Verdict:
         return Verdict(passed=False, detail="exited before the tests finished")
     results = report.get("results")
     if not isinstance(results, list) or len(results) != len(cases):
-        return Verdict(passed=False, detail=str(report.get("error"))[:300])
+        return Verdict(
+            passed=False, detail=error[:300] if isinstance(error := report.get("error"), str) else "no results"
+        )
     for case, result in zip(cases, results, strict=True):
         if not _matches(result, case.expect):
-            return Verdict(passed=False, detail=f"{case.call} gave {result!r}"[:300])
+            return Verdict(passed=False, detail=f"{case.call} gave {reprlib.repr(result)}"[:300])
     return Verdict(passed=True)
 
 

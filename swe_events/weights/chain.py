@@ -1,5 +1,6 @@
 """Reading the chain of versions: which exist, how to get from one to another, and applying each link."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -117,6 +118,9 @@ def load_snapshot(manifest: Manifest, fetch: Fetch, folder: Path) -> Weights:
     if manifest.snapshot is None:
         raise BadWeights(f"version {manifest.version} has no snapshot")
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / WEIGHTS_FILE).unlink(missing_ok=True)
+    if (size := sum(spec.size for spec in manifest.snapshot.tensors)) > (free := shutil.disk_usage(folder).free):
+        raise BadWeights(f"version {manifest.version} claims a size of {size:,} bytes, but {folder} has {free:,} free")
     write_files(manifest.snapshot, fetch, folder)
     weights = create_tensor_file(folder / WEIGHTS_FILE, manifest.snapshot.tensors)
     apply_shards(manifest, manifest.snapshot.shards, fetch, weights)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from swe_events.weights.chain import Fetch, apply_shards, check_follows, load_snapshot
 from swe_events.weights.manifest import Manifest
-from swe_events.weights.patch import append_to_patch, begin_patch, end_patch
+from swe_events.weights.patch import Patches, append_to_patch, begin_patch, end_patch
 from swe_events.weights.tensors import BadWeights, Weights
 
 
@@ -47,11 +47,13 @@ class HostCopy:
             end_patch(file)
         self.manifest, self._patches[manifest.version] = manifest, path
 
-    def patches_from(self, version: int) -> list[Path] | None:
+    def patches_from(self, version: int) -> Patches | None:
         """What takes an engine from that version to ours, or None if it needs a full load."""
         assert self.manifest
         needed = range(version + 1, self.manifest.version + 1)
-        return [self._patches[step] for step in needed] if needed and set(needed) <= self._patches.keys() else None
+        if not needed or not set(needed) <= self._patches.keys():
+            return None
+        return Patches(paths=[self._patches[each] for each in needed], base_version=str(version))
 
     def discard_patches(self) -> None:
         self._patches.clear()

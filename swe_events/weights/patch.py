@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from pydantic import BaseModel
 
 from swe_events.weights.codecs import Positions
 from swe_events.weights.frames import Applied
@@ -22,6 +23,13 @@ _MAGIC = b"SEWP\x01\0\0\0"
 _ENTRY = struct.Struct("<16sQIH?x")
 _END = _ENTRY.pack(b"", 0, 0, 0, False)
 _DENSE_SHARE = 0.25
+
+
+class Patches(BaseModel):
+    """What an engine is told: the files to apply in order, and the version that they follow."""
+
+    paths: list[Path]
+    base_version: str
 
 
 class Write(NamedTuple):
@@ -58,7 +66,7 @@ def read_patch(path: Path) -> list[Write]:
     with path.open("rb") as file:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise BadWeights(f"{path} is not a patch, or is from another release")
-        # Faulting the pages in one by one would lengthen the pause.
+        # Dense writes are read during the pause, which faulting their pages in would lengthen.
         data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, prot=mmap.PROT_READ)
     try:
         return list(_writes(data))

@@ -10,6 +10,7 @@ from swe_events.consumers import controller
 from swe_events.errors import RunError, root_cause
 from swe_events.events import VersionPublished
 from swe_events.stack.child import free_ports
+from swe_events.weights.patch import Patches
 from tests.builders import SAMPLING
 from tests.harness import running, served_engine, wait_for_event
 from tests.versions import Versions
@@ -90,7 +91,7 @@ async def test_update_answered_with_200_but_not_applied_ends_in_a_full_load(conf
 async def test_engine_left_paused_by_a_dead_controller_is_continued(config, bus, versions, tiny_model):
     versions.publish()
     async with served_engine(config, tiny_model) as (engine, _):
-        await engine.begin_update()
+        await engine.begin_update(Patches(paths=[], base_version="0"))
         await engine.pause()
         async with running(controller.serve, config):
             await assert_serves(engine, bus, versions, 1)

@@ -64,3 +64,9 @@ def test_commands_that_only_watch_import_no_torch():
     modules = "swe_events.cli, swe_events.stack.status, swe_events.stack.local_run, swe_events.producers.feeder"
     script = f"import sys, {modules}, swe_events.consumers.controller; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_service_alone_names_an_unreachable_broker_in_one_line(tmp_path):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    [line] = cli("feeder", f"--set=kafka.bootstrap_servers={address}", check=False, cwd=tmp_path).stderr.splitlines()
+    assert line.startswith(f"error: no answer from Kafka at {address}")

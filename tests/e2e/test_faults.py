@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -45,7 +46,7 @@ def assert_trained_once(folder, steps):
     ledger = status["ledger"]
     assert ledger["produced"] == ledger["trained"] + ledger["waiting"] + sum(ledger["dropped"].values())
     assert (status["step"], ledger["trained"]) == (steps, steps * 32)
-    assert (status["engines"][-1]["version"], status["engines"][-1]["checksum"]) == (steps, status["checksum"])
+    assert [(engine["version"], engine["checksum"]) for engine in status["engines"]] == [(steps, status["checksum"])]
     return status
 
 
@@ -106,3 +107,12 @@ def test_services_started_alone_train_against_any_kafka(tmp_path, kafka, tiny_mo
     for service in others:
         service.terminate()
     assert [service.wait(30) for service in others] == [128 + signal.SIGTERM] * 4
+
+
+def test_service_that_refuses_ends_the_run_with_its_cause_and_fixes_nothing(tmp_path, tiny_run, tiny_model):
+    broken = shutil.copytree(tiny_model, tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"not weights")
+    command = [*tiny_run, "--dir", tmp_path / "run", "--steps", 1]
+    [line] = cli(*command, "--model", broken, check=False).stderr.splitlines()
+    assert re.match(r"error: the (trainer|engine) stopped: cannot load the model", line)
+    assert "1/1" in cli(*command).stdout

@@ -56,6 +56,10 @@ async def test_object_that_equals_everything_fails_a_case(sandbox):
     assert not await passes(sandbox, "    return type('Any', (), {'__eq__': lambda *_: True})()")
 
 
+async def test_deeply_nested_result_is_only_a_wrong_answer(sandbox):
+    assert not await passes(sandbox, "    for _ in range(980):\n        x = [x]\n    return x")
+
+
 async def test_chat_answer_is_taken_from_its_code_block(sandbox):
     reply = "Sure:\n```python\ndef f(x):\n    return x + 1\n```\nUse it so:\n```\n>>> f(1)\n```"
     assert (await run_tests(Task(id="t", prompt="Write f, which adds one.", tests=[CASE]), reply, sandbox)).passed

@@ -111,3 +111,11 @@ def test_clean_up_keeps_what_rebuilds_the_needed_version(store, versions, tmp_pa
     assert [(link.manifest.version, link.as_snapshot) for link in path_to(store, 4, 1)] == [(3, True), (4, False)]
     with pytest.raises(RunError, match=r"version 2 is older than store\.replay_horizon_steps"):
         write_version(store, 2, tmp_path / "gone")
+
+
+def test_snapshot_too_large_for_the_disk_is_refused_before_it_is_written(store, versions, tmp_path):
+    manifest = json.loads(versions.manifests[0].to_bytes())
+    manifest["snapshot"]["tensors"] = [{"name": str(n), "dtype": "U8", "shape": [1 << 40]} for n in range(10_000)]
+    store.put(manifest_key(0), json.dumps(manifest).encode())
+    with pytest.raises(BadWeights, match="version 0 claims a size of"):
+        write_version(store, 0, tmp_path / "model")

@@ -33,7 +33,7 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
     model, tokenizer = load_policy(folder, config.model.device), Tokenizer(folder)
     scheduler = Scheduler(Decoder(model, tokenizer, config.engine), version)
     generate = GenerateRoute(scheduler, tokenizer, min(context_length(model), config.engine.max_total_tokens))
-    control = ControlRoutes(scheduler, Parameters(model))
+    control = ControlRoutes(scheduler, Parameters(model, keep_spare=config.engine.spare_weights))
 
     async def model_info(_: Request) -> Response:
         return json_response({"model_path": str(folder), "weight_version": scheduler.version, "is_generation": True})
@@ -48,16 +48,16 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
 
     async def abort(request: Request) -> Response:
         body = Abort.model_validate_json(await request.body())
-        await scheduler.call(lambda: control.abort(body))
+        await control.abort(body)
         return Response()
 
-    def guarded(kind: type[BaseModel], action: Callable[[Any], Any]) -> Handler:
+    def guarded(kind: type[BaseModel], action: Callable[[Any], Awaitable[Any]]) -> Handler:
         async def handle(request: Request) -> Response:
             if not carries_key(request.headers, admin_key):
                 return json_response({"error": "Unauthorized"}, 401)
             body = kind.model_validate_json(await request.body() or b"{}")
             try:
-                return json_response(await scheduler.call(lambda: action(body)))
+                return json_response(await action(body))
             except (ValueError, RunError, OSError) as error:
                 return json_response({"success": False, "message": one_line(error)}, 400)
 

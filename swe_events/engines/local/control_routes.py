@@ -1,15 +1,17 @@
-"""SGLang's routes for pausing, aborting and changing weights. Each runs on the scheduler's thread."""
+"""SGLang's routes for pausing, aborting and changing weights."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal
 
+import anyio
+import anyio.to_thread
 from pydantic import BaseModel
 
 from swe_events.engines.local.parameters import Parameters
-from swe_events.engines.local.scheduler import Scheduler
-from swe_events.weights.patch import PATCH_HANDLER
+from swe_events.engines.local.scheduler import Result, Scheduler
+from swe_events.weights.patch import PATCH_HANDLER, Patches
 
 Reply = dict[str, Any]
 
@@ -36,9 +38,9 @@ class FromDisk(Update):
     model_path: Path
 
 
-class Patches(BaseModel):
-    paths: list[Path]
-    base_version: str
+class Begin(BaseModel):
+    payload: Patches | None = None
+    """Ours, not SGLang's: the patches that will follow, so that they can be staged before the pause."""
 
 
 class FromPlugin(Update):
@@ -57,78 +59,102 @@ class Check(BaseModel):
 
 
 class ControlRoutes:
-    """A method refuses by raising ValueError, having changed nothing."""
+    """A method refuses by raising, having changed nothing."""
 
     def __init__(self, scheduler: Scheduler, parameters: Parameters) -> None:
         self._scheduler = scheduler
         self._parameters = parameters
         self._in_session = False
+        self._staged: Patches | None = None
+        self._updating = anyio.Lock()
 
-    def guarded(self) -> dict[str, tuple[type[BaseModel], Callable[[Any], Reply]]]:
+    def guarded(self) -> dict[str, tuple[type[BaseModel], Callable[[Any], Awaitable[Reply]]]]:
         return {
             "/pause_generation": (Pause, self.pause),
             "/continue_generation": (Empty, self.resume),
             "/update_weights_from_disk": (FromDisk, self.update_from_disk),
-            "/begin_weight_update": (Empty, lambda _: self._set_session(True)),
-            "/end_weight_update": (Empty, lambda _: self._set_session(False)),
+            "/begin_weight_update": (Begin, self.begin),
+            "/end_weight_update": (Empty, self.end),
             "/plugin_weight_update": (FromPlugin, self.update_from_patches),
             "/update_weight_version": (Relabel, self.relabel),
             "/weights_checker": (Check, self.check),
         }
 
-    def pause(self, body: Pause) -> Reply:
+    async def pause(self, body: Pause) -> Reply:
+        # An in-place pause answers at once, so the update that follows arrives while the last step is finishing.
         self._scheduler.paused = True
         if body.mode == "abort":
-            self._scheduler.abort(lambda _: True)
+            await self.abort(Abort(abort_all=True))
         elif body.mode == "retract":
-            self._scheduler.decoder.retract()
+            await self._scheduler.call(self._scheduler.decoder.retract)
         return {"message": "Generation paused successfully.", "status": "ok"}
 
-    def resume(self, _: Empty) -> Reply:
-        self._scheduler.paused = False
+    async def resume(self, _: Empty) -> Reply:
+        await self._scheduler.call(self._scheduler.resume)
         return {"message": "Generation continued successfully.", "status": "ok"}
 
-    def abort(self, body: Abort) -> None:
-        self._scheduler.abort(lambda request: body.abort_all or request.rid == body.rid)
+    async def abort(self, body: Abort) -> None:
+        await self._scheduler.call(lambda: self._scheduler.abort(lambda each: body.abort_all or each.rid == body.rid))
 
-    def update_from_disk(self, body: FromDisk) -> Reply:
-        self._update(body, lambda: self._parameters.load_folder(body.model_path))
+    async def begin(self, body: Begin) -> Reply:
+        async with self._updating:
+            if self._in_session:
+                raise ValueError("an update is already open")
+            if body.payload:
+                await self._stage(body.payload)
+            self._in_session = True
+        return {"success": True, "message": "Success"}
+
+    async def end(self, _: Empty) -> Reply:
+        if not self._in_session:
+            raise ValueError("no update is open")
+        self._in_session, self._staged = False, None
+        return {"success": True, "message": "Success"}
+
+    async def update_from_disk(self, body: FromDisk) -> Reply:
+        async with self._updating:
+            await self._update(body, lambda: self._parameters.load_folder(body.model_path))
         labelled = f" Weight version updated to {body.weight_version}." if body.weight_version else ""
         return {"success": True, "message": f"Succeeded to update model weights.{labelled}", "num_paused_requests": 0}
 
-    def update_from_patches(self, body: FromPlugin) -> Reply:
-        if body.handler != PATCH_HANDLER or not self._in_session:
-            raise ValueError(f"call /begin_weight_update first, and name the handler {PATCH_HANDLER}")
-        if body.payload.base_version != self._scheduler.version:
-            raise ValueError(
-                f"wrong base: the patch follows {body.payload.base_version}, not {self._scheduler.version}"
-            )
-        count = self._update(body, lambda: self._parameters.apply_patches(body.payload.paths))
+    async def update_from_patches(self, body: FromPlugin) -> Reply:
+        async with self._updating:
+            if body.handler != PATCH_HANDLER or not self._in_session:
+                raise ValueError(f"call /begin_weight_update first, and name the handler {PATCH_HANDLER}")
+            if (base := body.payload.base_version) != self._scheduler.version:
+                raise ValueError(f"wrong base: the patch follows version {base}, not {self._scheduler.version}")
+            if body.payload != self._staged:
+                await self._stage(body.payload)
+            count = await self._update(body, self._parameters.commit_patches)
         return {"success": True, "message": "Success", "received_tensor_counts": [count]}
 
-    def relabel(self, body: Relabel) -> Reply:
-        self._scheduler.abort(lambda _: body.abort_all_requests)
+    async def relabel(self, body: Relabel) -> Reply:
+        await self.abort(Abort(abort_all=body.abort_all_requests))
         self._scheduler.version = label = body.new_version
         return {"success": True, "message": f"Weight version updated to {label}", "new_version": label}
 
-    def check(self, body: Check) -> Reply:
-        checksums = self._parameters.checksums(body.names)
+    async def check(self, body: Check) -> Reply:
+        async with self._updating:  # Decoding only reads the weights, so it goes on.
+            checksums = await anyio.to_thread.run_sync(self._parameters.checksums, body.names)
         combined = hashlib.sha256("".join(checksums[name] for name in sorted(checksums)).encode()).hexdigest()
         rank = {"checksums": checksums, "per_gpu_checksum": combined, "parallelism_info": []}
         return {"success": True, "message": "Success.", "ranks": [rank], "per_engine_checksum": combined}
 
-    def _update(self, body: Update, write: Callable[[], int]) -> int:
-        scheduler = self._scheduler
-        if scheduler.paused and body.flush_cache and scheduler.decoder.holds_kv:
-            raise ValueError("Flush cache failed: requests are paused in place. Send flush_cache: false.")
-        if not scheduler.paused:
-            scheduler.finish_running()
-        count = write()
-        scheduler.version = body.weight_version or scheduler.version
-        return count
+    async def _stage(self, patches: Patches) -> None:
+        self._staged = None
+        await anyio.to_thread.run_sync(self._parameters.stage_patches, patches.paths)
+        self._staged = patches
 
-    def _set_session(self, wanted: bool) -> Reply:
-        if self._in_session == wanted:
-            raise ValueError("an update is already open" if wanted else "no update is open")
-        self._in_session = wanted
-        return {"success": True, "message": "Success"}
+    async def _update(self, body: Update, write: Callable[[], Result]) -> Result:
+        scheduler, self._staged = self._scheduler, None
+
+        def between_steps() -> Result:
+            if scheduler.paused and body.flush_cache and scheduler.decoder.holds_kv:
+                raise ValueError("Flush cache failed: requests are paused in place. Send flush_cache: false.")
+            if not scheduler.paused:
+                scheduler.finish_running()
+            result = write()
+            scheduler.version = body.weight_version or scheduler.version
+            return result
+
+        return await scheduler.call(between_steps)

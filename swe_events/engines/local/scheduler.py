@@ -48,6 +48,9 @@ class Scheduler:
             else:
                 return
 
+    def resume(self) -> None:
+        self.paused = False
+
     def submit(self, requests: list[Request], on_progress: Callable[[], object]) -> None:
         ids = [request.rid for request in (*self._listeners, *requests)]
         if len(set(ids)) < len(ids):
