@@ -1,5 +1,6 @@
 """Reading JSONL files that users write: tasks, and answers to them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ MAX_LINE_CHARACTERS = 16 << 20
 MAX_NESTING = 64
 
 _SPLITS = dict.fromkeys(["test", "eval", "val", "validation", "heldout", "held-out", "held out"], "held_out")
+_DEFINITION = re.compile(r"\s*def\s+\w+\s*\(")
 _EXPECTED = {
     "prompt": "text, or a list of messages with role and content",
     "tests": 'Python code, or a list of code and {"call": ..., "expect": ...} cases',
@@ -126,6 +128,11 @@ def _to_task(line: Line, need_tests: bool) -> Task:
         name = str(problem["loc"][0])
         complaint = f" must be {_EXPECTED[name]}" if name in _EXPECTED else f": {problem['msg']}"
         raise RunError(f'{line.place}: "{name}"{complaint}') from error
+    if task.format is None and _DEFINITION.match(str(task.prompt)) and task.code_prefix() is None:
+        raise RunError(
+            f"{line.place}: the prompt starts like Python but does not parse, as with non-breaking spaces; "
+            'mend it, or set "format" to "completion" or "chat"'
+        )
     if need_tests:
         _check_tests(task, line.place)
     return task

@@ -46,6 +46,7 @@ def test_file_reads_the_same_however_it_was_saved(tmp_path, content):
     [
         ('{"id": "x", "prompt": "p", "test_code": "t"}', r'no "tests" field \(found: id, prompt, test_code\)'),
         ('{"id": "x", "prompt": ', "not valid JSON"),
+        ('{"id": "x", "prompt": "def\xa0f():", "tests": "1"}', "the prompt starts like Python but does not parse"),
         ("[1]", "not a JSON object"),
         (json.dumps(ROWS[0]), 'the id "0" is also on .* line 1'),
         ('{"id": "x", "prompt": "p", "tests": []}', '"tests" is empty'),
