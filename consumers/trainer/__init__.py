@@ -46,7 +46,7 @@ async def _execute(
 ) -> None:
     """Step, shards, manifest, then the events. After a crash, whatever already exists is left as it is."""
     result = await anyio.to_thread.run_sync(state.train, decision, batch, journal.staleness(decision.step))
-    manifest = await anyio.to_thread.run_sync(state.publish, decision)
+    manifest = await anyio.to_thread.run_sync(state.publish, decision, journal.epoch)
     if manifest:
         await _announce(bus, journal, manifest)
     step = Step(

@@ -33,6 +33,9 @@ class Intake:
         self._buffer = Buffer(config.trainer, state.find_fault)
         self._read: defaultdict[tuple[str, int], deque[Position]] = defaultdict(deque)
         self._given_up_in_a_row = 0
+        # After a change to smaller batches, much of what was released for the larger ones goes stale.
+        largest = max([config.trainer.batch_groups, *(len(each.groups) for each in journal.decisions.batches.values())])
+        self._hopeless = max(_HOPELESS_GROUPS, _HOPELESS_BATCHES * largest)
         for drop in journal.decisions.drops:
             self._buffer.settle(drop.trajectory_ids, [drop.group] if drop.replace else [])
         for step in range(1, state.step + 1):
@@ -82,7 +85,7 @@ class Intake:
         self._buffer.settle(drop.trajectory_ids, [drop.group] if drop.replace else [])
         log.warning("dropped", **drop._asdict())
         self._given_up_in_a_row += drop.replace
-        if self._given_up_in_a_row >= max(_HOPELESS_GROUPS, _HOPELESS_BATCHES * self._config.trainer.batch_groups):
+        if self._given_up_in_a_row >= self._hopeless:
             raise RunError(
                 f"{self._given_up_in_a_row} groups in a row were dropped, the last as {drop.reason}: {drop.detail}"
             )

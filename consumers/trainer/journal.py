@@ -75,12 +75,22 @@ async def open_journal(bus: Bus, config: Config, state: TrainerState) -> AsyncIt
                 f"the store has reached step {state.furthest_step}, but {bus.topic_name('decisions')} ends at step "
                 f"{recorded}: the log lost its tail or was replaced; restore the broker's data, or start a new run"
             )
+        _refuse_dead_end(config, recorded, published_step=max(journal.version_steps().values()))
         journal.epoch = await anyio.to_thread.run_sync(_claim_epoch, bus.store, journal.decisions.epoch + 1)
         await journal.commit(
             TrainerStarted(run_id=bus.run_id, epoch=journal.epoch, settings=settings, environment=state.environment())
         )
         log.info("took over", epoch=journal.epoch, checkpoint=state.step, recorded=len(journal.decisions.batches))
         yield journal
+
+
+def _refuse_dead_end(config: Config, step: int, published_step: int) -> None:
+    """Only a step can publish, so new settings must leave room for one more while some are unpublished."""
+    if step - published_step > config.trainer.max_staleness or published_step < step >= config.steps:
+        raise RunError(
+            f"the run is at step {step}, and its newest version is from step {published_step}; to publish the rest, "
+            f"resume with steps = {step + 1} or more and trainer.max_staleness = {step - published_step} or more"
+        )
 
 
 def _claim_epoch(store: Store, epoch: int) -> int:

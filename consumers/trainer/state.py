@@ -21,7 +21,7 @@ from swe_events.store import Store
 from swe_events.weights import codecs, retention
 from swe_events.weights.chain import latest_version, read_manifest, write_version
 from swe_events.weights.manifest import Manifest
-from swe_events.weights.publishing import Publisher
+from swe_events.weights.publishing import Fenced, Publisher
 from swe_events.weights.tensors import Weights
 
 from . import checkpoints
@@ -69,19 +69,26 @@ class TrainerState:
         self.step = decision.step
         return result
 
-    def publish(self, decision: BatchChosen) -> Manifest | None:
+    def publish(self, decision: BatchChosen, epoch: int) -> Manifest | None:
         if decision.version is None:
             return None
         weights = self._learner.served_weights()
-        if decision.version <= self.published.version:
-            manifest = read_manifest(self._store, decision.version)
-            if manifest.checksum != weights.checksum(self._config.trainer.threads):
-                # The published version stands. Later deltas start from it, so engines stay exact.
-                log.warning("a step gave other bits than before the restart", step=decision.step)
-            return manifest
-        self.published = self._publisher.publish_next(self.published, self._published_weights, weights, decision.step)
-        self._remember(weights)
-        return self.published
+        if decision.version > self.published.version:
+            try:
+                self.published = self._publisher.publish_next(
+                    self.published, self._published_weights, weights, decision.step
+                )
+                self._remember(weights)
+                return self.published
+            except Fenced:
+                if decision.epoch == epoch:
+                    raise
+                self._adopt(read_manifest(self._store, decision.version))  # The trainer we replaced finished its step.
+        manifest = read_manifest(self._store, decision.version)
+        if manifest.checksum != weights.checksum(self._config.trainer.threads):
+            # The published version stands. Later deltas start from it, so engines stay exact.
+            log.warning("a step gave other bits than before the restart", step=decision.step)
+        return manifest
 
     def checkpoint_is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._config.trainer.checkpoint_every_s

@@ -55,7 +55,12 @@ async def evaluate(
         for task in pending:
             sampling = sampling_for(config, task, f"eval/{task.id}")
             samplings = [sampling.model_copy(update={"temperature": 0}), *episode_samplings(sampling, samples)]
-            scores[task.id] = [played.score for played in await agent.play(task, samplings, version)]
+            episodes = await agent.play(task, samplings, version)
+            if any(
+                span.version != version for each in episodes if each.generation for span in each.generation.versions
+            ):
+                raise RunError(f"the engine left version {version} while it was being evaluated; use swe-events eval")
+            scores[task.id] = [played.score for played in episodes]
             on_progress(len(scores), len(everything))
 
     async with anyio.create_task_group() as workers:

@@ -22,7 +22,7 @@ def grade(
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Score given answers, as a rollout worker would."""
+    """Score given answers, whole: stop strings do not cut them."""
 
     async def main() -> None:
         import json

@@ -66,10 +66,14 @@ class _Broadcast:
         return True
 
     async def _copy(self, piece: Piece, source: Node, target: Node) -> None:
+        suspect = target
         try:
             if await target.copy_from(source.url, piece):
                 self._holders[piece].append(target)
-            else:
-                self._failed.setdefault(source, NodeLost(f"node {source.url} did not deliver to {target.url}"))
+                return
+            suspect = source
+            await source.version()
         except (NodeLost, RunError) as error:
-            self._failed.setdefault(target, error)
+            self._failed.setdefault(suspect, error)
+        else:  # The source answers us, so it is the target that is cut off. It will read the store alone.
+            self._failed.setdefault(target, NodeLost(f"node {target.url} cannot reach {source.url}"))

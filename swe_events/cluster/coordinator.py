@@ -46,6 +46,7 @@ class Coordinator:
         """A node that is not in here must be asked."""
         self._due: set[Node] = set()
         self._busy: set[Node] = set()
+        self._staging: set[Node] = set()
         self._reports: defaultdict[Node, dict[str, EngineReport]] = defaultdict(dict)
         self._last_served = self._last_failed = time.monotonic()
         self._last_error = ""
@@ -57,7 +58,8 @@ class Coordinator:
 
     def check_progress(self) -> None:
         """Raise if no engine has been current for too long, so that a run never idles for ever."""
-        if self._last_failed - self._last_served > (timeout_s := self._config.engine.timeout_s):
+        timeout_s = self._config.engine.timeout_s
+        if self._last_failed - self._last_served > timeout_s and not self._staging:
             raise RunError(f"no engine has been current for {timeout_s:g} s: {self._last_error}")
 
     def _dispatch(self) -> None:
@@ -91,12 +93,14 @@ class Coordinator:
                 self._last_served = time.monotonic()
                 return
             for link in await anyio.to_thread.run_sync(path_to, self._store, target, current, abandon_on_cancel=True):
+                self._staging.update(convoy)
                 faults |= await broadcast(link.blobs(), [node for node in convoy if node not in faults])
                 faults |= await _on_each([node for node in convoy if node not in faults], methodcaller("stage", link))
                 self._staged |= {node: link.manifest.version for node in convoy if node not in faults}
                 reached = link.manifest
         except (RunError, OSError) as error:
             faults = dict.fromkeys(convoy, error) | faults
+        self._staging.difference_update(convoy)
         # After a refusal, engines still get the last version that was good.
         answering = [node for node in convoy if not isinstance(faults.get(node), NodeLost)]
         lost = await _on_each(answering, partial(self._apply, self._is_audited(reached), faults))

@@ -96,11 +96,15 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
     for key in settings.keys() & _PATH_KEYS:
         location = str(settings[key]).removeprefix("file://")
         if location and "://" not in location:
-            anchored[key] = str((folder / Path(location).expanduser()).resolve())
+            anchored[key] = str((folder / _from_home(location)).resolve())
     if name := str(settings.get("model.name", "")):
-        model = folder / Path(name).expanduser()
+        model = folder / _from_home(name)
         anchored["model.name"] = str(model.resolve()) if model.is_dir() else name
     return anchored
+
+
+def _from_home(location: str) -> Path:
+    return Path(location).expanduser() if location.partition("/")[0] == "~" else Path(location)
 
 
 def _suggestion(key: str, known: list[str]) -> str:

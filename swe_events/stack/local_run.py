@@ -11,7 +11,7 @@ import xxhash
 
 from swe_events.agents.assembly import agent_for_run
 from swe_events.agents.evaluation import Evaluation, evaluate
-from swe_events.bus import Bus, join_run
+from swe_events.bus import Bus, Reader, join_run
 from swe_events.bus.topics import check_reachable
 from swe_events.config import Config
 from swe_events.config.loading import Settings
@@ -71,21 +71,30 @@ async def _broker(folder: RunFolder, config: Config, say: Say) -> AsyncIterator[
 
 
 async def _train(config: Config, tasks: TaskSet, bus: Bus, services: Supervisor, say: Say) -> dict[str, Any]:
+    served: dict[str, int | None] = {}
     async with bus.read("status", from_end=True) as statuses:
         services.start("trainer", "controller", "rollout", *([] if config.engine.urls else ["engine"]))
+        # Until this controller has loaded them, engines may hold another run's weights under any label.
+        await _wait_for_engines(statuses, served, 0)
         before = await _evaluate(config, tasks, bus, 0, say)
         services.start("feeder")
         await _show_steps(config, bus, say)
         await services.wait_for_exit("trainer")
         final = read_manifest(bus.store)
-        async for record in statuses.follow():
-            if isinstance(record.event, EngineStatus) and record.event.version == final.version:
-                break
+        await _wait_for_engines(statuses, served, final.version)
     after = await _evaluate(config, tasks, bus, final.version, say)
     for line in progress.compare(before, after) if before and after else ():
         say(line)
     evaluations = {name: each and each.model_dump() for name, each in (("before", before), ("after", after))}
     return {"step": final.step, "version": final.version, **evaluations}
+
+
+async def _wait_for_engines(statuses: Reader, served: dict[str, int | None], version: int) -> None:
+    """Until an engine reports this version or a later one, and none an earlier. Updates `served`."""
+    while min((each for each in served.values() if each is not None), default=-1) < version:
+        for record in await statuses.poll():
+            assert isinstance(record.event, EngineStatus)
+            served[record.event.engine] = record.event.version
 
 
 async def _show_steps(config: Config, bus: Bus, say: Say) -> None:

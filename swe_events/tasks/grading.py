@@ -4,17 +4,21 @@ import math
 import re
 import reprlib
 import secrets
+import textwrap
 from importlib import resources
 from typing import Any
 
 import orjson
 
 from swe_events.events import Verdict
+from swe_events.tasks.checks import runnable_checks
 from swe_events.tasks.sandbox import Sandbox
 from swe_events.tasks.task import Case, Task
 
 _HARNESS = resources.files(__package__).joinpath("harness.py").read_text()
 _FENCED_CODE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+_DEFINITION = re.compile(r"^(async def|def|class) ", re.MULTILINE)
+_ONLY_IMPORTS = re.compile(r"(?:(?:import|from) [^\n]*\n|\n)+")
 
 
 async def run_tests(task: Task, completion: str, sandbox: Sandbox) -> Verdict:
@@ -23,7 +27,7 @@ async def run_tests(task: Task, completion: str, sandbox: Sandbox) -> Verdict:
     receipt = secrets.token_hex(16)
     job = {
         "program": _program(task, completion),
-        "checks": [test for test in task.tests if isinstance(test, str)],
+        "checks": runnable_checks(task.tests),
         "calls": [case.call.strip() for case in cases],
         "receipt": receipt,
     }
@@ -51,8 +55,9 @@ async def run_tests(task: Task, completion: str, sandbox: Sandbox) -> Verdict:
 def _program(task: Task, completion: str) -> str:
     if (prefix := task.code_prefix()) is not None:
         return prefix + completion
-    blocks: list[str] = _FENCED_CODE.findall(completion)
-    definitions = [block for block in blocks if re.search(r"^(def|class) ", block, re.MULTILINE)]
+    blocks = [textwrap.dedent(block) for block in _FENCED_CODE.findall(completion)]
+    # The other blocks of a reply show how to use the code, or what it prints.
+    definitions = [block for block in blocks if _DEFINITION.search(block) or _ONLY_IMPORTS.fullmatch(block)]
     return "\n".join(definitions or blocks) or completion
 
 

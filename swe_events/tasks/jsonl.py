@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from swe_events.errors import RunError
 from swe_events.files import read_text
+from swe_events.tasks.checks import flaw_in
 from swe_events.tasks.task import Task
 
 MAX_FILE_BYTES = 2 << 30
@@ -133,8 +134,8 @@ def _to_task(line: Line, need_tests: bool) -> Task:
             f"{line.place}: the prompt starts like Python but does not parse, as with non-breaking spaces; "
             'mend it, or set "format" to "completion" or "chat"'
         )
-    if need_tests:
-        _check_tests(task, line.place)
+    if need_tests and (flaw := flaw_in(task.tests)):
+        raise RunError(f"{line.place}: {flaw}")
     return task
 
 
@@ -150,14 +151,3 @@ def _as_list(value: Any) -> Any:
 
 def _with_lower_keys(item: Any) -> Any:
     return {key.strip().lower(): value for key, value in item.items()} if isinstance(item, dict) else item
-
-
-def _check_tests(task: Task, place: str) -> None:
-    sources = [(test, "exec") if isinstance(test, str) else (test.call.strip(), "eval") for test in task.tests]
-    if not any(source.strip() for source, _ in sources):
-        raise RunError(f'{place}: "tests" is empty, so every answer would pass; add a test')
-    for source, mode in sources:
-        try:
-            compile(source, "test", mode, dont_inherit=True)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise RunError(f"{place}: a test is not valid Python ({error}), so no answer could pass") from error

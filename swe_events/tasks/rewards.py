@@ -22,6 +22,7 @@ from swe_events.tasks.sandbox import Sandbox, SandboxError, open_sandbox
 from swe_events.tasks.task import Task
 
 SANDBOX_TRIES = 3
+CONCURRENT_REWARDS = 64
 MAX_REWARD = 1e9
 
 
@@ -45,7 +46,7 @@ Grader = Callable[[Task, str, bool], Awaitable[Score]]
 async def open_grader(config: Config) -> AsyncIterator[Grader]:
     if config.tasks.reward:
         function = _import_reward(config.tasks.reward, config.tasks.import_path)
-        yield partial(_score_by_function, function, config.tasks)
+        yield partial(_score_by_function, function, config.tasks, anyio.Semaphore(CONCURRENT_REWARDS))
     else:
         async with open_sandbox(config.sandbox) as sandbox:
             yield partial(_score_by_tests, sandbox)
@@ -65,14 +66,20 @@ async def _score_by_tests(sandbox: Sandbox, task: Task, completion: str, cut_off
 
 
 async def _score_by_function(
-    function: Callable[..., Any], config: TasksConfig, task: Task, completion: str, _cut_off: bool
+    function: Callable[..., Any],
+    config: TasksConfig,
+    turns: anyio.Semaphore,
+    task: Task,
+    completion: str,
+    _cut_off: bool,
 ) -> Score:
     try:
-        with anyio.fail_after(config.reward_timeout_s):
-            fields = task.model_dump(mode="json")
-            reward = await anyio.to_thread.run_sync(function, fields, completion, abandon_on_cancel=True)
-            if inspect.isawaitable(reward):
-                reward = await reward
+        async with turns:  # The clock starts only once the call does.
+            with anyio.fail_after(config.reward_timeout_s):
+                call, own_thread = partial(function, task.model_dump(mode="json"), completion), anyio.CapacityLimiter(1)
+                reward = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=own_thread)
+                if inspect.isawaitable(reward):
+                    reward = await reward
         reward = reward.item() if hasattr(reward, "item") else reward  # numpy and torch scalars
     except (Exception, SystemExit) as error:
         return Score(None, failure=Failure(reason="reward_error", detail=f"{config.reward}: {one_line(error)}"))

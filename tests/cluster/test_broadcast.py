@@ -9,6 +9,9 @@ from swe_events.cluster.node import NodeLost
 from swe_events.cluster.pieces import cut
 from swe_events.weights.manifest import Blob
 
+CUT_OFF = float("inf")
+"""The lifetime of a node that lives for ever, but reaches no other."""
+
 
 class CountingNode:
     def __init__(self, url, cluster, dies_after):
@@ -21,6 +24,9 @@ class CountingNode:
         if self.calls_left < 0:
             raise NodeLost(self.url)
 
+    async def version(self):
+        await self.answer()
+
     async def download(self, piece):
         self.downloaded += piece.size * (self.calls_left >= 0)
         await self.answer()
@@ -29,7 +35,7 @@ class CountingNode:
     async def copy_from(self, peer, piece):
         await self.answer()
         source = self.cluster[peer]
-        if source.calls_left < 0:
+        if source.calls_left < 0 or self.calls_left == CUT_OFF:
             return False
         assert piece in source.pieces and piece not in self.pieces
         source.served += piece.size
@@ -67,3 +73,9 @@ def test_node_that_dies_at_any_moment_costs_at_most_a_twentieth_more(sizes, call
 def test_broadcast_ends_when_every_node_is_dead():
     _, nodes, failed = run([1 << 20], [3, 5, 7])
     assert set(failed) == set(nodes)
+
+
+def test_node_that_reaches_no_other_is_the_only_one_left_behind():
+    pieces, nodes, failed = run([1 << 20], [1e9, CUT_OFF, 1e9, 1e9])
+    assert list(failed) == [nodes[1]]
+    assert nodes[0].pieces == nodes[2].pieces == nodes[3].pieces == pieces

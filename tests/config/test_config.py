@@ -52,6 +52,11 @@ def test_bad_setting_is_named(override, message):
         load_config(None, [override])
 
 
+def test_tilde_is_home_only_before_a_slash():
+    assert load_config(None, ["tasks.file=~/tasks"]).tasks.file == Path.home().resolve() / "tasks"
+    assert load_config(None, ["tasks.file=~tasks"]).tasks.file == Path.cwd() / "~tasks"
+
+
 def test_saved_config_moves_with_its_folder(tmp_path):
     before, after = tmp_path / "before", tmp_path / "after"
     before.mkdir()

@@ -7,8 +7,9 @@ from swe_events.consumers.trainer import checkpoints
 from swe_events.errors import RunError, root_cause
 from swe_events.events import BatchChosen, EngineStatus, Step, VersionPublished
 from swe_events.stack.status import read_status
-from swe_events.weights.chain import read_manifest
-from swe_events.weights.publishing import Fenced
+from swe_events.store import open_store
+from swe_events.weights.chain import read_manifest, write_version
+from swe_events.weights.publishing import Fenced, Publisher
 from tests.builders import group_events
 from tests.harness import running, wait_for_event
 
@@ -153,3 +154,32 @@ async def test_clean_up_spares_the_replay_horizon_and_live_versions(configure, o
         assert min(int(key.split("/")[1]) for key in bus.store.keys("snapshots")) == oldest_snapshot
         await trainer.serve(configure(*settings, "steps=8"))
         assert read_manifest(bus.store).step == 8
+
+
+@pytest.mark.parametrize("change", ["steps=2", "trainer.max_staleness=1"])
+async def test_resume_that_could_never_publish_its_last_steps_is_refused(configure, change):
+    await deliver(configure(), range(4))
+    async with join_run(configure(), "test") as bus, running(trainer.serve, configure("weights.publish_every=3")):
+        await wait_for_event(bus, "steps", step=2)
+    assert "resume with steps = 3 or more and trainer.max_staleness = 2" in str(await failure_of(configure(change)))
+
+
+async def test_version_that_a_replaced_trainer_finishes_late_stands(configure, monkeypatch, tmp_path):
+    config, publish_next = configure("steps=2"), Publisher.publish_next
+
+    def crashing(*_):
+        raise Crash
+
+    def beaten_to_it(publisher, previous, base, weights, step):
+        if step == 1:
+            publish_next(publisher, previous, base, base, step)
+        return publish_next(publisher, previous, base, weights, step)
+
+    await deliver(config, range(4))
+    monkeypatch.setattr(Publisher, "publish_next", crashing)
+    assert isinstance(await failure_of(config), Crash)
+    monkeypatch.setattr(Publisher, "publish_next", beaten_to_it)
+    await trainer.serve(config)
+    store = open_store(config)
+    first, second, third = (read_manifest(store, version).checksum for version in range(3))
+    assert first == second != third == write_version(store, 2, tmp_path / "model").checksum()

@@ -1,3 +1,4 @@
+import anyio
 import pytest
 
 from swe_events.config.settings import SandboxConfig, TasksConfig
@@ -14,7 +15,7 @@ CASE = {"call": "f(1)", "expect": 2}
 STYLES = [
     CASE,
     "assert f(1) == 2",
-    "def test_f():\n    assert f(1) == 2",
+    "def check_unused(x): ...\ndef test_f():  # test_f\n    assert f(1) == 2, 'test_f failed'",
     "import unittest\nclass Check(unittest.TestCase):\n    def test_f(self):\n        self.assertEqual(f(1), 2)",
     "def check():\n    assert f(1) == 2\nif __name__ == '__main__':\n    check()",
     "import unittest\nclass Check(unittest.TestCase):\n    def test_f(self):\n        self.assertEqual(f(1), 2)\n"
@@ -40,8 +41,9 @@ async def test_only_a_right_answer_passes_in_any_style_of_test(sandbox, test):
         assert not await passes(sandbox, wrong, test), wrong
 
 
-async def test_tests_that_are_defined_but_never_run_pass_nothing(sandbox):
-    assert not await passes(sandbox, "    return x", "def check(candidate):\n    assert candidate(1) == 2")
+async def test_two_tests_of_one_name_both_run(sandbox):
+    task = Task(id="t", prompt="def f(x):\n", tests=[f"def test_f():\n    assert f({n}) == {n + 1}" for n in (1, 2)])
+    assert not (await run_tests(task, "    return 3", sandbox)).passed
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,8 @@ async def test_deeply_nested_result_is_only_a_wrong_answer(sandbox):
 
 
 async def test_chat_answer_is_taken_from_its_code_block(sandbox):
-    reply = "Sure:\n```python\ndef f(x):\n    return x + 1\n```\nUse it so:\n```\n>>> f(1)\n```"
+    code = "  ```python\n  def f(x):\n      return math.ceil(x + 0.5)\n  ```"
+    reply = f"```\nimport math\n```\n1. Then:\n{code}\nUse it so:\n```\n>>> f(1)\n```"
     assert (await run_tests(Task(id="t", prompt="Write f, which adds one.", tests=[CASE]), reply, sandbox)).passed
 
 
@@ -110,3 +113,15 @@ async def test_unusable_reward_is_refused_at_the_start(config_with_reward, sourc
     with pytest.raises(RunError, match=r"define score\(task, completion\)"):
         async with open_grader(config_with_reward(source)):
             pass
+
+
+async def test_waiting_for_a_thread_does_not_count_against_the_reward_timeout(config_with_reward):
+    config, rewards = config_with_reward("import time\ndef score(task, completion): time.sleep(0.2); return 1"), []
+
+    async def grade():
+        rewards.append((await grader(Task(id="t", prompt="p"), "", False)).reward)
+
+    async with open_grader(config) as grader, anyio.create_task_group() as tasks:
+        for _ in range(400):
+            tasks.start_soon(grade)
+    assert rewards == [1] * 400

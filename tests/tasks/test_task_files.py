@@ -18,6 +18,10 @@ def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
+def with_tests(test):
+    return json.dumps({"id": "x", "prompt": "p", "tests": [test]})
+
+
 def read(tmp_path, content):
     path = tmp_path / "tasks.jsonl"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -47,6 +51,14 @@ def test_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ('{"id": "x", "prompt": "p", "test_code": "t"}', r'no "tests" field \(found: id, prompt, test_code\)'),
         ('{"id": "x", "prompt": ', "not valid JSON"),
         ('{"id": "x", "prompt": "def\xa0f():", "tests": "1"}', "the prompt starts like Python but does not parse"),
+        (with_tests("f(1) == 2"), "the test .* can never fail; put assert before it"),
+        (with_tests("# later"), '"tests" is empty'),
+        (with_tests("def check(candidate): assert candidate(1)"), "nothing calls check"),
+        (with_tests("class TestF:\n  def test_f(self): assert f(1)"), "the tests in TestF would never run"),
+        (with_tests("async def test_f(): assert f(1)"), "test_f is async"),
+        (with_tests("import pytest"), "a test imports pytest"),
+        (with_tests("import sys; sys.exit(0 if f(1) else 1)"), "a test exits"),
+        (with_tests({"call": "f(70)", "expect": [2**70]}), '"expect" has a number too large'),
         ("[1]", "not a JSON object"),
         (json.dumps(ROWS[0]), 'the id "0" is also on .* line 1'),
         ('{"id": "x", "prompt": "p", "tests": []}', '"tests" is empty'),

@@ -1,0 +1,74 @@
+"""Making sure that a task's tests can both pass and fail. One that cannot would teach the model nothing, or worse."""
+
+import ast
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from swe_events.tasks.task import Case
+
+_EXITS = ("exit", "quit", "sys.exit", "os._exit")
+
+
+def runnable_checks(tests: Sequence[Case | str]) -> list[str]:
+    """The tests that are code, each followed by a call to the test functions that it only defines."""
+    sources = [test for test in tests if isinstance(test, str)]
+    trees = [ast.parse(source) for source in sources]
+    return [
+        "\n".join([source, *(f"{each.name}()" for each in _uncalled(tree, trees) if not _needs_arguments(each))])
+        for source, tree in zip(sources, trees, strict=True)
+    ]
+
+
+def flaw_in(tests: Sequence[Case | str]) -> str | None:
+    cases = [test for test in tests if isinstance(test, Case)]
+    try:
+        trees = [ast.parse(test) for test in tests if isinstance(test, str)]
+        for case in cases:
+            ast.parse(case.call.strip(), mode="eval")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return f"a test is not valid Python ({error}), so no answer could pass"
+    if not cases and not any(tree.body for tree in trees):
+        return '"tests" is empty, so every answer would pass; add a test'
+    if any(_holds_huge_number(case.expect) for case in cases):
+        return '"expect" has a number too large for JSON to keep exact; write that test as an assert'
+    for tree in trees:
+        for function in _uncalled(tree, trees):
+            if _needs_arguments(function) and (function.name == "check" or function.name.startswith("test")):
+                return f"nothing calls {function.name}, which needs arguments; add a call to it"
+        for node in ast.walk(tree):
+            if flaw := _flaw_in_node(node):
+                return flaw
+    return None
+
+
+def _flaw_in_node(node: ast.AST) -> str | None:
+    match node:
+        case ast.Expr(ast.Compare() | ast.BoolOp() | ast.UnaryOp()):
+            return f'the test "{ast.unparse(node)[:60]}" can never fail; put assert before it'
+        case ast.Call(function) if ast.unparse(function) in _EXITS:
+            return "a test exits, which counts as a failure whatever the code; use assert"
+        case ast.AsyncFunctionDef(name) if name.startswith("test"):
+            return f"{name} is async, and would never run; make it a plain function"
+        case ast.ClassDef(name, bases=[]) if name.startswith("Test"):
+            return f"the tests in {name} would never run; derive it from unittest.TestCase"
+        case ast.Import([ast.alias(module), *_]) | ast.ImportFrom(str(module)):
+            if module.partition(".")[0] not in sys.stdlib_module_names:
+                return f"a test imports {module}, but the sandbox has only the standard library"
+    return None
+
+
+def _uncalled(tree: ast.Module, all_trees: list[ast.Module]) -> list[ast.FunctionDef]:
+    used = {node.id for each in all_trees for node in ast.walk(each) if isinstance(node, ast.Name)}
+    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
+    return [each for each in functions if each.name.startswith(("test", "check")) and each.name not in used]
+
+
+def _needs_arguments(function: ast.FunctionDef) -> bool:
+    return len(function.args.posonlyargs + function.args.args) > len(function.args.defaults)
+
+
+def _holds_huge_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and abs(value) >= 2**63
