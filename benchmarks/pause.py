@@ -1,15 +1,16 @@
 """How long a weight update holds up generation, as a streaming client sees it.
 
-The engine goes back and forth between two consecutive versions, by each way of updating in turn. The pause is the gap
-between the last token of one version and the first of the next, less the median gap between other tokens.
+While one request streams, the engine goes back and forth between two consecutive versions, by patches and by reloads.
 """
 
 import argparse
 import itertools
+import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import anyio
@@ -19,73 +20,81 @@ import orjson
 from benchmarks.rig import Chain, service, wait_for_version
 from benchmarks.versions import LEARNING_RATES, consecutive_versions
 from swe_events.engines.client import EngineClient, connect_engines
-from swe_events.engines.updating import EngineUpdater
+from swe_events.engines.updating import patch_engine
 from swe_events.logs import silence_logs
 from swe_events.stack.child import free_ports
 from swe_events.store.folder import FolderStore
 from swe_events.weights.chain import fetch_from
 from swe_events.weights.host_copy import HostCopy
+from swe_events.weights.patch import Patches
 
-_TOKENS_AROUND = 6
+Arrival = tuple[float, str]
 
 
-async def gaps_around(engine: EngineClient, update: Callable[[], Awaitable[object]]) -> tuple[float, list[float]]:
-    """The gap in which the version changed, and the gaps before the update began."""
-    arrivals: list[tuple[float, str]] = []
-    body = {"input_ids": [504], "sampling_params": {"max_new_tokens": 500, "ignore_eos": True}, "stream": True}
-    async with (
-        anyio.create_task_group() as tasks,
-        httpx.AsyncClient(timeout=60, trust_env=False) as http,
-        http.stream("POST", f"{engine.url}/generate", json=body) as response,
-    ):
-        async for line in response.aiter_lines():
-            if line:
-                arrivals.append((time.perf_counter(), orjson.loads(line[6:])["meta_info"]["weight_version"]))
-                if arrivals[-1][1] != arrivals[0][1]:
-                    break
-                if len(arrivals) == _TOKENS_AROUND:
-                    tasks.start_soon(update)
-    gaps = [later[0] - earlier[0] for earlier, later in itertools.pairwise(arrivals)]
-    await anyio.sleep(0.3)  # The engine notices that we hung up.
-    return gaps[-1], gaps[: _TOKENS_AROUND - 1]
+def make_patches(base: Path, new: Path, scratch: Path) -> dict[Path, Path]:
+    """The patch that leads to each of the two folders from the other."""
+    store, copy = FolderStore(scratch / "store"), HostCopy(scratch / "staging")
+    chain = Chain(store, "benchmark", base)
+    copy.load_snapshot(chain.manifest, fetch_from(store))
+    for folder in (new, base):
+        copy.stage_delta(chain.publish(folder), fetch_from(store))
+    shutil.rmtree(copy.model_folder)
+    patches = copy.patches_from(0)
+    assert patches
+    return dict(zip((new, base), patches.paths, strict=True))
+
+
+async def arrivals(lines: AsyncIterator[str]) -> AsyncIterator[Arrival]:
+    async for line in lines:
+        if line:
+            yield time.perf_counter(), orjson.loads(line.removeprefix("data: "))["meta_info"]["weight_version"]
+
+
+async def watch_update(tokens: AsyncIterator[Arrival], update: Callable[[], Awaitable[None]]) -> dict[str, float]:
+    """Each update is compared with the ordinary gaps just before and after it, as the machine's speed drifts."""
+    seen = [await anext(tokens), await anext(tokens)]
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(update)
+        while seen[-2][1] == seen[0][1]:
+            seen.append(await anext(tokens))
+    before, *during, after = (later[0] - earlier[0] for earlier, later in itertools.pairwise(seen))
+    ordinary = (before + after) / 2
+    return {"gap": during[-1], "pause": during[-1] - ordinary, "lost": sum(during) - len(during) * ordinary}
 
 
 async def measure(engine: EngineClient, learning_rate: float, rounds: int, scratch: Path) -> dict[str, float]:
-    """Median gaps in seconds."""
-    base, new = consecutive_versions(learning_rate)
-    store, copy, updater = FolderStore(scratch / "store"), HostCopy(scratch / "staging"), EngineUpdater(engine)
-    chain = Chain(store, "benchmark", base)
-    copy.load_snapshot(chain.manifest, fetch_from(store))
-    await updater.catch_up(copy, audit=True)
+    """Medians, in seconds."""
+    folders = consecutive_versions(learning_rate)
+    patches, samples = make_patches(*folders, scratch), defaultdict(list)
+    await engine.load_folder(folders[0], version := 0)
+    expected = await engine.checksums()
 
     async def patch() -> None:
-        update = await updater.catch_up(copy, audit=False)
-        assert update and not update.audited, "the patch fell back to a full load"
+        wanted = Patches(paths=[patches[folders[version % 2]]], base_version=str(version - 1))
+        samples["engine"].append(await patch_engine(engine, wanted, version))
 
     async def reload() -> None:
         await engine.pause()
-        await engine.load_folder(copy.model_folder, chain.manifest.version)
+        await engine.load_folder(folders[version % 2], version)
         await engine.resume()
-        updater.version = chain.manifest.version
 
-    gaps: dict[str, list[float]] = {"token": [], "reload": [], "patch": []}
-    for turn in range(2 * rounds):
-        # Two of a kind at a time, so that patches also follow patches, as in a run.
-        update = reload if turn % 4 < 2 else patch
-        copy.stage_delta(chain.publish(base if turn % 2 else new), fetch_from(store))
-        gap, ordinary = await gaps_around(engine, update)
-        copy.discard_patches()
-        gaps[update.__name__].append(gap)
-        gaps["token"] += ordinary
-    copy.stage_delta(chain.publish(new), fetch_from(store))
-    assert (await updater.catch_up(copy, audit=True)) is not None
-    return {kind: statistics.median(values) for kind, values in gaps.items()}
+    body = {"input_ids": [504], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}, "stream": True}
+    async with httpx.AsyncClient(timeout=60, trust_env=False) as http:
+        for _ in range(rounds):
+            async with http.stream("POST", f"{engine.url}/generate", json=body) as response:
+                tokens = arrivals(response.aiter_lines())
+                for update in [reload] * 4 + [patch] * 6:
+                    version += 1
+                    for name, seconds in (await watch_update(tokens, update)).items():
+                        samples[f"{update.__name__} {name}"].append(seconds)
+    assert await engine.checksums() == expected, "the patches did not lead back to the first version"
+    return {name: statistics.median(values) for name, values in samples.items()}
 
 
 async def main(rounds: int) -> None:
-    print("| Engine | Rate | Gap: ordinary | reload | patch | Pause: reload | patch | Ratio of pauses | of gaps |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
-    for label, spare in (("in place", "false"), ("spare copy", "true")):
+    print("| Engine | Rate | Gap | Pause | Ratio of pauses | Patch, by the engine's clock | All time lost |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for label, spare in (("In place", "false"), ("Spare copy", "true")):
         [port] = free_ports(1)
         settings = [f"engine.port={port}", "engine.threads=1", f"engine.spare_weights={spare}", "model.device=cpu"]
         with service("engine", *settings):
@@ -93,19 +102,18 @@ async def main(rounds: int) -> None:
                 await wait_for_version(engine, None)
                 for learning_rate in LEARNING_RATES:
                     with tempfile.TemporaryDirectory() as scratch:
-                        token, reload, patch = (await measure(engine, learning_rate, rounds, Path(scratch))).values()
-                    times = " | ".join(
-                        f"{1e3 * each:.1f} ms" for each in (token, reload, patch, reload - token, patch - token)
+                        times = await measure(engine, learning_rate, rounds, Path(scratch))
+                    gap, pause, lost = (
+                        f"{1e3 * times[f'patch {name}']:.1f} / {1e3 * times[f'reload {name}']:.1f}"
+                        for name in ("gap", "pause", "lost")
                     )
-                    ratios = f"{(patch - token) / (reload - token):.2f} | {patch / reload:.2f}"
-                    print(
-                        f"| {label} | {learning_rate:g} | {times} | {ratios} |",
-                        flush=True,
-                    )
+                    ratio, engine_ms = times["patch pause"] / times["reload pause"], 1e3 * times["engine"]
+                    print(f"| {label} | {learning_rate:g} | {gap} | {pause} | {ratio:.2f} | {engine_ms:.1f} | {lost} |")
+    print("Milliseconds, as patch / reload.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12, help="updates of each kind, an even number")
+    parser.add_argument("--rounds", type=int, default=10, help="each has four reloads and six patches")
     silence_logs()
     anyio.run(main, parser.parse_args().rounds)

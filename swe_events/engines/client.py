@@ -76,16 +76,19 @@ class EngineClient:
         body = {"model_path": str(folder), "flush_cache": False, "weight_version": str(version)}
         await self._admin("/update_weights_from_disk", body)
 
-    async def begin_update(self, patches: Patches) -> None:
-        """An engine that can, stages the patches now, while it still serves."""
-        await self._admin("/begin_weight_update", {"payload": patches.model_dump(mode="json")})
+    async def begin_update(self, patches: Patches) -> bool:
+        """Whether the engine must be paused for them. The local one stages them now, and needs no pause."""
+        reply = await self._admin("/begin_weight_update", {"payload": patches.model_dump(mode="json")})
+        return bool(reply.get("needs_pause", True))
 
     async def end_update(self) -> None:
         await self._admin("/end_weight_update", {})
 
-    async def apply_patches(self, patches: Patches, version: int) -> None:
+    async def apply_patches(self, patches: Patches, version: int) -> float:
+        """How long the write took, if the engine says."""
         body = {"handler": PATCH_HANDLER, "flush_cache": False, "weight_version": str(version)}
-        await self._admin("/plugin_weight_update", body | {"payload": patches.model_dump(mode="json")})
+        reply = await self._admin("/plugin_weight_update", body | {"payload": patches.model_dump(mode="json")})
+        return float(reply.get("pause_s", 0))
 
     async def checksums(self) -> dict[str, str]:
         """SHA-256 of each parameter, as the engine holds it."""

@@ -10,6 +10,7 @@ import structlog
 
 from swe_events.engines.client import EngineClient, EngineRefused
 from swe_events.weights.host_copy import HostCopy
+from swe_events.weights.patch import Patches
 from swe_events.weights.tensors import Weights
 
 log = structlog.get_logger(__name__)
@@ -45,15 +46,7 @@ class EngineUpdater:
         if (patches := copy.patches_from(base)) is None:
             return None
         try:
-            await self.engine.begin_update(patches)
-            await self.engine.pause()
-            paused = time.monotonic()
-            await self.engine.apply_patches(patches, copy.version)
-            await self.engine.end_update()
-            await self.engine.resume()
-            update = Update(time.monotonic() - paused, audit)
-            if await self.engine.version() != copy.version:
-                raise EngineRefused("it answered as if it had taken the patch, but kept its version")
+            update = Update(await patch_engine(self.engine, patches, copy.version), audit)
             if audit:
                 await self._audit(copy)
         except EngineRefused as error:
@@ -77,6 +70,23 @@ class EngineUpdater:
         theirs, ours = await self.engine.checksums(), await anyio.to_thread.run_sync(_sha256s, copy.weights)
         if wrong := [name for name in ours if theirs.get(name) != ours[name]]:
             raise EngineRefused(f"{len(wrong)} of its tensors differ from version {copy.version}, such as {wrong[0]}")
+
+
+async def patch_engine(engine: EngineClient, patches: Patches, version: int) -> float:
+    """Returns how long generation stood still."""
+    if await engine.begin_update(patches):
+        await engine.pause()
+        paused = time.monotonic()
+        await engine.apply_patches(patches, version)
+        await engine.end_update()
+        await engine.resume()
+        pause_s = time.monotonic() - paused
+    else:  # It writes between two decode steps, so no round trip of ours falls inside its pause.
+        pause_s = await engine.apply_patches(patches, version)
+        await engine.end_update()
+    if await engine.version() != version:
+        raise EngineRefused("it answered as if it had taken the patch, but kept its version")
+    return pause_s
 
 
 def _sha256s(weights: Weights) -> dict[str, str]:

@@ -42,7 +42,13 @@ async def rig(request, make_config, tiny_model, other_model, tmp_path):
         yield rig
 
 
-async def test_sparse_dense_and_empty_patches_are_exact_and_spare_a_request_in_flight(rig):
+@pytest.mark.parametrize("announced", [True, False], ids=["staged-first", "paused-like-sglang"])
+async def test_sparse_dense_and_empty_patches_are_exact_and_spare_a_request_in_flight(rig, monkeypatch, announced):
+    async def begin_without_patches(_):
+        return (await rig.http.post("/begin_weight_update", json={})).json().get("needs_pause", True)
+
+    if not announced:
+        monkeypatch.setattr(rig.engine, "begin_update", begin_without_patches)
     body = {"input_ids": [3], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}}
     replies = []
 

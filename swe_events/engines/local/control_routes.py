@@ -1,6 +1,7 @@
 """SGLang's routes for pausing, aborting and changing weights."""
 
 import hashlib
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -40,7 +41,7 @@ class FromDisk(Update):
 
 class Begin(BaseModel):
     payload: Patches | None = None
-    """Ours, not SGLang's: the patches that will follow, so that they can be staged before the pause."""
+    """Ours, not SGLang's: the patches that will follow. They are staged now, and then need no pause calls."""
 
 
 class FromPlugin(Update):
@@ -103,7 +104,7 @@ class ControlRoutes:
             if body.payload:
                 await self._stage(body.payload)
             self._in_session = True
-        return {"success": True, "message": "Success"}
+        return {"success": True, "message": "Success"} | ({"needs_pause": False} if body.payload else {})
 
     async def end(self, _: Empty) -> Reply:
         if not self._in_session:
@@ -113,7 +114,7 @@ class ControlRoutes:
 
     async def update_from_disk(self, body: FromDisk) -> Reply:
         async with self._updating:
-            await self._update(body, lambda: self._parameters.load_folder(body.model_path))
+            await self._update(body, lambda: self._parameters.load_folder(body.model_path), drain=True)
         labelled = f" Weight version updated to {body.weight_version}." if body.weight_version else ""
         return {"success": True, "message": f"Succeeded to update model weights.{labelled}", "num_paused_requests": 0}
 
@@ -123,10 +124,10 @@ class ControlRoutes:
                 raise ValueError(f"call /begin_weight_update first, and name the handler {PATCH_HANDLER}")
             if (base := body.payload.base_version) != self._scheduler.version:
                 raise ValueError(f"wrong base: the patch follows version {base}, not {self._scheduler.version}")
-            if body.payload != self._staged:
+            if not (announced := body.payload == self._staged):
                 await self._stage(body.payload)
-            count = await self._update(body, self._parameters.commit_patches)
-        return {"success": True, "message": "Success", "received_tensor_counts": [count]}
+            count, pause_s = await self._update(body, self._parameters.commit_patches, drain=not announced)
+        return {"success": True, "message": "Success", "received_tensor_counts": [count], "pause_s": pause_s}
 
     async def relabel(self, body: Relabel) -> Reply:
         await self.abort(Abort(abort_all=body.abort_all_requests))
@@ -145,16 +146,18 @@ class ControlRoutes:
         await anyio.to_thread.run_sync(self._parameters.stage_patches, patches.paths)
         self._staged = patches
 
-    async def _update(self, body: Update, write: Callable[[], Result]) -> Result:
+    async def _update(self, body: Update, write: Callable[[], Result], *, drain: bool) -> tuple[Result, float]:
+        """With `drain`, an engine that is not paused finishes its requests first, as SGLang does."""
         scheduler, self._staged = self._scheduler, None
 
-        def between_steps() -> Result:
+        def between_steps() -> tuple[Result, float]:
             if scheduler.paused and body.flush_cache and scheduler.decoder.holds_kv:
                 raise ValueError("Flush cache failed: requests are paused in place. Send flush_cache: false.")
-            if not scheduler.paused:
+            if not scheduler.paused and (drain or body.flush_cache):
                 scheduler.finish_running()
+            started = time.monotonic()
             result = write()
             scheduler.version = body.weight_version or scheduler.version
-            return result
+            return result, time.monotonic() - started
 
         return await scheduler.call(between_steps)
