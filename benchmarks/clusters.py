@@ -89,7 +89,7 @@ async def broadcast(bus: Bus, chain: Chain, folder: Path, clusters: list[Cluster
     reads = ", ".join(f"{cluster.link.object_bytes / size:.3f}" for cluster in clusters)
     wire = max(cluster.link.wire_bytes for cluster in clusters) / size
     expected = {name: hashlib.sha256(bits.data).hexdigest() for name, bits in chain.weights.bits.items()}
-    same = [await engine.checksums() == expected for cluster in clusters for engine in cluster.engines]
+    same = [(await engine.checksums())[0].by_name == expected for cluster in clusters for engine in cluster.engines]
     fault = "a node killed" if kill else "none"
     return f"{fault} | {size / 1e3:,.0f} kB | {reads} | {wire:.3f} | {seconds:.1f} s | {sum(same)} of {len(same)}"
 
@@ -120,7 +120,7 @@ async def main(cluster_count: int, size: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clusters", type=int, default=3)
-    parser.add_argument("--nodes", type=int, default=4, help="in each cluster; each needs about 1.3 GB of memory")
+    parser.add_argument("--nodes", type=int, default=4, help="in each cluster; each needs about 1.4 GB of memory")
     arguments = parser.parse_args()
     silence_logs()
     anyio.run(main, arguments.clusters, arguments.nodes)

@@ -20,7 +20,7 @@ import orjson
 from benchmarks.rig import Chain, service, wait_for_version
 from benchmarks.versions import LEARNING_RATES, consecutive_versions
 from swe_events.engines.client import EngineClient, connect_engines
-from swe_events.engines.updating import patch_engine
+from swe_events.engines.updating import patch_local_engine, reload_engine
 from swe_events.logs import silence_logs
 from swe_events.stack.child import free_ports
 from swe_events.store.folder import FolderStore
@@ -71,12 +71,10 @@ async def measure(engine: EngineClient, learning_rate: float, rounds: int, scrat
 
     async def patch() -> None:
         wanted = Patches(paths=[patches[folders[version % 2]]], base_version=str(version - 1))
-        samples["engine"].append(await patch_engine(engine, wanted, version))
+        samples["engine"].append(await patch_local_engine(engine, wanted, version))
 
     async def reload() -> None:
-        await engine.pause()
-        await engine.load_folder(folders[version % 2], version)
-        await engine.resume()
+        await reload_engine(engine, folders[version % 2], version)
 
     body = {"input_ids": [504], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}, "stream": True}
     async with httpx.AsyncClient(timeout=60, trust_env=False) as http:

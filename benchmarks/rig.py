@@ -9,7 +9,8 @@ from pathlib import Path
 import anyio
 
 from benchmarks.versions import CONFIG
-from swe_events.engines.client import EngineClient, EngineUnavailable
+from swe_events.engines.client import EngineClient
+from swe_events.engines.faults import EngineUnavailable
 from swe_events.models.hub import companion_files
 from swe_events.store import Store
 from swe_events.weights.manifest import Manifest

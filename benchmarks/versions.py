@@ -18,8 +18,8 @@ from swe_events.logs import silence_logs
 from swe_events.models.hub import companion_files, fetch_model
 from swe_events.rl.episode import Episode
 from swe_events.tasks.splits import load_tasks
+from swe_events.weights.share import Alone, Share
 from swe_events.weights.tensor_file import WEIGHTS_FILE, create_tensor_file
-from swe_events.weights.tensors import Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,17 +42,16 @@ def consecutive_versions(learning_rate: float) -> tuple[Path, Path]:
 def _train(learning_rate: float, folder: Path) -> None:
     import torch
 
-    from swe_events.models.policy import load_policy
-    from swe_events.rl.learner import Learner
+    from tests.learning import load_learner, served
 
     batches, trainer = _batches(), CONFIG.trainer
-    learner = Learner(load_policy(fetch_model(CONFIG.model.name)), torch.bfloat16)
-    start = learner.served_weights().checksum()
+    learner = load_learner(fetch_model(CONFIG.model.name))
+    start = served(learner).checksum(Alone())
     torch.manual_seed(CONFIG.seed)
     for master in learner.masters.values():
         _dither(master)
     learner.round_masters()
-    assert learner.served_weights().checksum() == start, "dithering must not change the served model"
+    assert served(learner).checksum(Alone()) == start, "dithering must not change the served model"
     for step, batch in enumerate(batches, 1):
         settings = StepSettings(
             learning_rate=learning_rate * min(1, step / trainer.warmup_steps),
@@ -65,7 +64,7 @@ def _train(learning_rate: float, folder: Path) -> None:
         assert not result.skipped, result.skipped
         print(f"learning rate {learning_rate:g}: step {step} of {STEPS}", flush=True)
         if step >= STEPS - 1:
-            _save(learner.served_weights(), folder / f"version-{step}")
+            _save(served(learner), folder / f"version-{step}")
 
 
 def _dither(master: "Tensor") -> None:
@@ -80,12 +79,13 @@ def _dither(master: "Tensor") -> None:
     master.copy_(torch.lerp(low, high, torch.rand_like(master)).copysign(master))
 
 
-def _save(weights: Weights, folder: Path) -> None:
+def _save(weights: Share, folder: Path) -> None:
     folder.mkdir(parents=True)
     for name, data in companion_files(fetch_model(CONFIG.model.name), CONFIG.model.dtype).items():
         (folder / name).write_bytes(data)
-    for name, bits in create_tensor_file(folder / WEIGHTS_FILE, weights.specs).bits.items():
-        bits[:] = weights.bits[name]
+    file = create_tensor_file(folder / WEIGHTS_FILE, weights.specs)
+    for chunk in weights.chunks:
+        file[chunk][:] = weights[chunk]
 
 
 @functools.cache

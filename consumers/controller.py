@@ -1,7 +1,7 @@
 """The weight controller keeps a cluster's engines on the newest published version."""
 
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
@@ -14,6 +14,7 @@ from swe_events.cluster.coordinator import Coordinator
 from swe_events.cluster.node import EngineReport, Node, open_local_node
 from swe_events.cluster.remote import RemoteNode
 from swe_events.config import Config
+from swe_events.engines.discovery import Directory
 from swe_events.engines.http import cluster_client
 from swe_events.events import EngineStatus
 from swe_events.store import Store
@@ -37,19 +38,19 @@ async def serve(config: Config) -> None:
                 EngineStatus(run_id=bus.run_id, cluster=config.controller.cluster, controller=instance, **dict(engine))
             )
 
-        cluster = Coordinator(config, bus.store, nodes, tasks, report)
+        cluster = Coordinator(config, bus.store, tasks, report)
         while True:
-            cluster.wake()
+            cluster.wake(await nodes.members())
             await ring()
             cluster.check_progress()
 
 
 @asynccontextmanager
-async def _open_nodes(config: Config, store: Store) -> AsyncIterator[Sequence[Node]]:
+async def _open_nodes(config: Config, store: Store) -> AsyncIterator[Directory[Node]]:
     """A cluster of one machine needs no `node` service: the controller is its own node."""
     if config.controller.nodes:
         async with cluster_client(config.controller.node_timeout_s, admin=True) as http:
-            yield [RemoteNode(url, http) for url in config.controller.nodes]
+            yield Directory(config.controller.nodes, lambda url: RemoteNode(url, http))
     else:
         async with open_local_node(config, store) as node:
-            yield [node]
+            yield Directory([node.url], lambda _: node)

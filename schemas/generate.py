@@ -12,14 +12,14 @@ from pydantic import BaseModel, TypeAdapter
 from swe_events.agents.evaluation import Evaluation
 from swe_events.bus.checkpoint import Checkpoint
 from swe_events.config import Config
-from swe_events.events.masks import MasksHeader
+from swe_events.events.attachments import AttachmentHeader
 from swe_events.events.wire import JSON_TOPICS
 from swe_events.store.identity import RunIdentity
 from swe_events.weights.manifest import Manifest
 
 ROOT = Path(__file__).parent.parent
 FORMATS: dict[str, TypeAdapter[Any]] = JSON_TOPICS | {
-    "masks-header": TypeAdapter(MasksHeader),
+    "attachment-header": TypeAdapter(AttachmentHeader),
     "manifest": TypeAdapter(Manifest),
     "checkpoint": TypeAdapter(Checkpoint),
     "run": TypeAdapter(RunIdentity),

@@ -1,13 +1,29 @@
 """Events made by hand, for tests that need no model."""
 
-from swe_events.events import Assignment, Costs, Failure, KeepSets, Masks, Sampling, Segment, StepSettings, Trajectory
+import numpy as np
+
+from swe_events.events import (
+    Assignment,
+    Costs,
+    ExpertChoices,
+    Failure,
+    KeepSets,
+    Masks,
+    Routing,
+    Sampling,
+    Segment,
+    StepSettings,
+    Trajectory,
+)
 from swe_events.tasks.task import Task
 
 SAMPLING = Sampling(temperature=1, top_p=0.9, top_k=8, max_new_tokens=4, seed=0)
 STEP_SETTINGS = StepSettings(learning_rate=1e-3, weight_decay=0, max_grad_norm=1, max_ratio=2, micro_batch_tokens=512)
 
 
-def episode_events(group, index, *, attempt="a", size=2, reward=1.0, version=0, run_id="run", kept=(3, 4)):
+def episode_events(
+    group, index, *, attempt="a", size=2, reward=1.0, version=0, run_id="run", kept=(3, 4), experts=None
+):
     """An episode's masks and trajectory. A reward of None is a failure of the grader."""
     keep_sets = KeepSets.from_lists([[5, *kept], [2]])
     place = {"run_id": run_id, "group": group, "attempt": attempt, "index": index}
@@ -18,6 +34,7 @@ def episode_events(group, index, *, attempt="a", size=2, reward=1.0, version=0, 
         log_probs=[-1.0, 0.0],
         versions=[{"version": version, "start": 0, "end": 2}],
     )
+    choices = experts and ExpertChoices(np.array(experts, np.uint8))
     trajectory = Trajectory(
         id=name,
         **place,
@@ -31,9 +48,11 @@ def episode_events(group, index, *, attempt="a", size=2, reward=1.0, version=0, 
         sampling=SAMPLING,
         costs=Costs(),
         masks_hash=keep_sets.hash,
+        routing_hash=choices and choices.hash,
         segments=[segment],
     )
-    return [Masks(id=f"{name}.masks", **place, keep_sets=keep_sets), trajectory]
+    routing = [Routing(id=f"{name}.routing", **place, experts=choices)] if choices else []
+    return [Masks(id=f"{name}.masks", **place, keep_sets=keep_sets), *routing, trajectory]
 
 
 def group_events(group, rewards=(1.0, 0.0), **options):

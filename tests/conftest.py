@@ -45,6 +45,13 @@ def other_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_mixture(tmp_path_factory):
+    from tests.tiny import make_model
+
+    return make_model(tmp_path_factory.mktemp("mixture"), family="qwen3_moe")
+
+
+@pytest.fixture(scope="session")
 def tiny_tasks(tmp_path_factory):
     from tests.tiny import write_tasks
 

@@ -49,7 +49,17 @@ async def served_engine(config, folder, version="0", wrap=lambda app: app):
 
 def join(events):
     """An attempt's events as the trainer's episodes."""
-    return [Episode(trajectory, masks.keep_sets) for masks, trajectory in zip(events[::2], events[1::2], strict=True)]
+    by_id = {event.id: event for event in events}
+    return [
+        Episode(each, by_id[f"{each.id}.masks"].keep_sets, each.routing_hash and by_id[f"{each.id}.routing"].experts)
+        for each in events
+        if each.topic == "trajectories"
+    ]
+
+
+async def checksums(engine):
+    [rank] = await engine.checksums()
+    return rank.by_name
 
 
 COMMAND = [sys.executable, "-m", "swe_events"]

@@ -5,11 +5,23 @@ import random
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 ANSWERS = [" x", " 1", " 2", " 3"]
 # " f" and "g" also spell " fg", which the tokenizer would merge.
 WORDS = ["<unk>", "<eos>", "\n", "def", " fg", " f", " g", "g", "(x):\n    return", "#", *"abcde", *ANSWERS]
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+MIXTURES = {
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 32, "norm_topk_prob": True, "tie_word_embeddings": False},
+    "mixtral": {"num_local_experts": 8, "tie_word_embeddings": False},
+    "granitemoe": {"num_local_experts": 8, "logits_scaling": 2.0, "attention_multiplier": 0.25},
+    "deepseek_v3": {
+        **{"n_routed_experts": 8, "moe_intermediate_size": 32, "n_shared_experts": 1, "n_group": 4, "topk_group": 2},
+        **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
+        **{"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+    },
+}
 
 
 def prompt(function, comment):
@@ -24,22 +36,24 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", eos_token="<eos>")
 
 
-def make_model(folder, seed=0, warm_up_steps=120):
+def make_model(folder, seed=0, warm_up_steps=120, family="llama", **options):
     """Warmed up to answer with one right and two wrong expressions, so that a third of its answers pass."""
     torch.manual_seed(seed)
     rng, tokenizer = random.Random(seed), make_tokenizer()
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(
+    shape = SIZES | {"num_hidden_layers": 2, "tie_word_embeddings": True, "eos_token_id": 1}
+    shape |= MIXTURES[family] | {"num_experts_per_tok": 2} if family in MIXTURES else {}
+    config = AutoConfig.for_model(
+        family,
         vocab_size=len(WORDS),
-        num_hidden_layers=2,
         max_position_embeddings=2048,
-        tie_word_embeddings=True,
         initializer_range=0.1,
         bos_token_id=None,
-        eos_token_id=1,
-        **sizes,
+        **shape | options,
     )
-    model = LlamaForCausalLM(config)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.05)
     optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(warm_up_steps):
         texts = [

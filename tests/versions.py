@@ -14,13 +14,16 @@ class Versions:
         self.weights = [Weights(map_tensors(model / "model.safetensors"))]
         self.manifests = [self.publisher.publish_first(self.weights[0], companion_files(model, "bfloat16"))]
 
-    def changed(self, seed, share=0.05):
+    def changed(self, seed, share=0.05, flip=1):
         rng, last = np.random.default_rng(seed), self.weights[-1]
-        return Weights({spec: last.bits[spec.name] ^ (rng.random(spec.size // 2) < share) for spec in last.specs})
+        bits = {spec: last.bits[spec.name] for spec in last.specs}
+        return Weights(
+            {spec: np.where(rng.random(len(each)) < share, each ^ flip, each) for spec, each in bits.items()}
+        )
 
-    def publish(self, count=1, share=0.05):
+    def publish(self, count=1, share=0.05, flip=1):
         for _ in range(count):
-            new = self.changed(len(self.weights), share)
+            new = self.changed(len(self.weights), share, flip)
             self.manifests.append(
                 self.publisher.publish_next(self.manifests[-1], self.weights[-1], new, len(self.weights))
             )

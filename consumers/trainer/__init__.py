@@ -1,5 +1,7 @@
 """The trainer turns trajectories into steps, and steps into versions."""
 
+from contextlib import suppress
+
 import anyio
 import anyio.to_thread
 import structlog
@@ -8,37 +10,61 @@ from swe_events.bus import Bus, join_run
 from swe_events.config import Config
 from swe_events.events import BatchChosen, Step, VersionPublished
 from swe_events.models.process import prepare_process
+from swe_events.models.ranks import Ranks, join_ranks
 from swe_events.rl.episode import Episode
+from swe_events.store import open_store
 from swe_events.weights.manifest import Manifest, manifest_key
 
 from .intake import Intake, open_intake
 from .journal import Journal, open_journal
+from .orders import LeaderGone, receive
 from .state import TrainerState
 
 log = structlog.get_logger(__name__)
 
 
 async def serve(config: Config) -> None:
-    """Train until `config.steps`. Starting afresh and recovering from a crash are the same code."""
+    """Train until `config.steps`, alone or as one of `torchrun`'s ranks."""
     prepare_process(config.trainer.threads)
+    with join_ranks(config.model.device, config.trainer.replicas) as ranks:
+        if ranks.rank == 0:
+            await _lead(config, ranks)
+        else:  # A signal does not interrupt this thread: the leader has a checkpoint to write first.
+            await anyio.to_thread.run_sync(_follow, config, ranks)
+
+
+async def _lead(config: Config, ranks: Ranks) -> None:
     async with join_run(config, "trainer") as bus:
-        state = await anyio.to_thread.run_sync(TrainerState, config, bus.store, bus.run_id)
+        ranks.scatter([bus.run_id.encode()] * ranks.size)
+        state = await anyio.to_thread.run_sync(TrainerState, config, bus.store, bus.run_id, ranks)
         async with open_journal(bus, config, state) as journal, open_intake(bus, config, state, journal) as intake:
-            await anyio.to_thread.run_sync(state.ensure_first_version)
-            await _announce(bus, journal, state.published)
-            try:
-                while state.step < max(config.steps, len(journal.decisions.batches)):
-                    decision, batch = await intake.next_batch()
-                    with anyio.CancelScope(shield=True):  # A step that has begun is seen through.
-                        await _execute(bus, journal, state, decision, batch)
-                        intake.settle(decision)
-                    if state.checkpoint_is_due():
-                        await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
-            except anyio.get_cancelled_exc_class():
-                _checkpoint(state, journal, intake)
-                raise
-            await intake.drop_unusable()
-            await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
+            await _train(config, bus, state, journal, intake)
+
+
+def _follow(config: Config, ranks: Ranks) -> None:
+    with suppress(LeaderGone):  # It has logged why.
+        run_id = receive(ranks).decode()
+        TrainerState(config, open_store(config), run_id, ranks).follow()
+
+
+async def _train(config: Config, bus: Bus, state: TrainerState, journal: Journal, intake: Intake) -> None:
+    """Starting afresh and recovering from a crash are the same code."""
+    await anyio.to_thread.run_sync(state.ensure_first_version)
+    await _announce(bus, journal, state.published)
+    try:
+        while state.step < max(config.steps, len(journal.decisions.batches)):
+            decision, batch = await intake.next_batch()
+            with anyio.CancelScope(shield=True):  # A step that has begun is seen through.
+                await _execute(bus, journal, state, decision, batch)
+                intake.settle(decision)
+            if state.checkpoint_is_due():
+                await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
+    except anyio.get_cancelled_exc_class():
+        _checkpoint(state, journal, intake)
+        raise
+    await intake.drop_unusable()
+    await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
+    state.dismiss_ranks()
 
 
 async def _execute(

@@ -1,39 +1,57 @@
-"""Masters and optimiser state in the store: safetensors parts first, and their index last."""
+"""Masters and optimiser state in the store: each rank's parts first, and their index last.
 
-from collections.abc import Iterable, Iterator
+`torch.distributed.checkpoint` plans the reads and writes, so a checkpoint opens at any world size. Its own storage and
+its collectives use pickle, so the storage is ours and each rank plans alone.
+"""
 
-import safetensors.torch
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed.checkpoint as dcp
+from pydantic import TypeAdapter
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from swe_events.bus import Position
-from swe_events.bus.checkpoint import Checkpoint
+from swe_events.bus.checkpoint import Checkpoint, CheckpointPart
+from swe_events.errors import RunError, one_line
+from swe_events.models.ranks import Ranks
 from swe_events.store import Store
 from swe_events.store.documents import read_document
-from swe_events.weights.chain import fetch_from
-from swe_events.weights.manifest import put_blob
 
-_PART_BYTES = 64 << 20
+from .checkpoint_storage import PartReader, PartWriter
+
 _INDEX = "checkpoint.json"
+_PARTS = TypeAdapter(list[CheckpointPart])
 
 
-def save(store: Store, step: int, state: Iterable[tuple[str, Tensor]], positions: list[Position]) -> None:
-    folder = f"checkpoints/{step:08d}"
-    parts = [put_blob(store, folder, safetensors.torch.save(part)) for part in _in_parts(state)]
-    store.put(f"{folder}/{_INDEX}", Checkpoint(step=step, parts=parts, positions=positions).to_bytes())
+def save(store: Store, ranks: Ranks, step: int, state: dict[str, Tensor], positions: list[Position]) -> None:
+    """All ranks call this together. Only the leader's `positions` count."""
+    writer = PartWriter(store, _folder(step))
+    if ranks.in_first_replica:
+        own = {name: tensor for name, tensor in state.items() if ranks.rank == 0 or isinstance(tensor, DTensor)}
+        with _plain_errors(f"cannot save the checkpoint of step {step}"):
+            dcp.save(own, storage_writer=writer, no_dist=True)
+    parts = [part for each in ranks.gather(_PARTS.dump_json(writer.parts)) for part in _PARTS.validate_json(each)]
+    if ranks.rank == 0:
+        shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        index = Checkpoint(step=step, shapes=shapes, parts=parts, positions=positions)
+        store.put(f"{_folder(step)}/{_INDEX}", index.to_bytes())
 
 
-def latest(store: Store) -> Checkpoint | None:
-    indexes = _indexes(store)
-    return read_document(store, indexes[-1], Checkpoint) if indexes else None
+def load(store: Store, checkpoint: Checkpoint, state: dict[str, Tensor]) -> None:
+    """Fill this rank's rows of `state`, in place."""
+    with _plain_errors(f"cannot load the checkpoint of step {checkpoint.step}"):
+        dcp.load(state, storage_reader=PartReader(store, checkpoint), no_dist=True)
 
 
-def tensors(store: Store, checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    for part in checkpoint.parts:
-        yield from safetensors.torch.load(fetch_from(store)(part)).items()
+def read(store: Store, step: int) -> Checkpoint:
+    return read_document(store, f"{_folder(step)}/{_INDEX}", Checkpoint)
 
 
 def steps(store: Store) -> list[int]:
-    return [int(key.split("/")[1]) for key in _indexes(store)]
+    return [int(key.split("/")[1]) for key in store.keys("checkpoints") if key.endswith(_INDEX)]
 
 
 def remove_before(store: Store, step: int) -> None:
@@ -43,17 +61,15 @@ def remove_before(store: Store, step: int) -> None:
             store.delete(key)
 
 
-def _indexes(store: Store) -> list[str]:
-    return [key for key in store.keys("checkpoints") if key.endswith(_INDEX)]
+def _folder(step: int) -> str:
+    return f"checkpoints/{step:08d}"
 
 
-def _in_parts(state: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    part, size = {}, 0
-    for name, tensor in state:
-        part[name] = tensor.cpu()
-        size += tensor.nbytes
-        if size >= _PART_BYTES:
-            yield part
-            part, size = {}, 0
-    if part:
-        yield part
+@contextmanager
+def _plain_errors(what: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as error:
+        raise RunError(f"{what}: {one_line(error.failures[0][0])}") from None

@@ -1,4 +1,4 @@
-"""From the `trajectories` and `masks` topics to the next batch, with every choice recorded first."""
+"""From the `trajectories`, `masks` and `routing` topics to the next batch, with every choice recorded first."""
 
 import time
 from collections import defaultdict, deque
@@ -10,9 +10,10 @@ import structlog
 from swe_events.bus import Bus, Position, Reader, Record
 from swe_events.config import Config
 from swe_events.errors import RunError
-from swe_events.events import BatchChosen, Dropped, Masks, StepSettings, Trajectory
+from swe_events.events import BatchChosen, Dropped, Masks, Routing, StepSettings, Trajectory
 from swe_events.rl.buffer import Buffer, Drop
 from swe_events.rl.episode import Episode
+from swe_events.rl.schedule import learning_rate
 
 from .journal import Journal
 from .state import TrainerState
@@ -76,7 +77,7 @@ class Intake:
 
     def _accept(self, records: list[Record]) -> None:
         for record in records:
-            assert isinstance(record.event, Trajectory | Masks)
+            assert isinstance(record.event, Trajectory | Masks | Routing)
             self._buffer.add(record.event, time.monotonic())
             self._read[record.position.topic, record.position.partition].append(record.position)
 
@@ -101,16 +102,18 @@ class Intake:
             trajectory_ids=[episode.trajectory.id for episode in batch],
             version=newest + 1 if publishes else None,
             settings=StepSettings(
-                learning_rate=trainer.learning_rate * min(1, step / max(1, trainer.warmup_steps)),
+                learning_rate=learning_rate(trainer, step, self._config.steps),
                 weight_decay=trainer.weight_decay,
                 max_grad_norm=trainer.max_grad_norm,
                 max_ratio=trainer.max_ratio,
                 micro_batch_tokens=trainer.micro_batch_tokens,
+                replay_routing=trainer.replay_routing,
+                kl_weight=trainer.kl_weight,
             ),
         )
 
 
 @asynccontextmanager
 async def open_intake(bus: Bus, config: Config, state: TrainerState, journal: Journal) -> AsyncIterator[Intake]:
-    async with bus.read("trajectories", "masks", resume_at=state.positions) as reader:
+    async with bus.read("trajectories", "masks", "routing", resume_at=state.positions) as reader:
         yield Intake(bus.run_id, config, state, journal, reader)

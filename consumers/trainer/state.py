@@ -1,30 +1,31 @@
-"""The trainer's blocking half: the learner, and its traffic with the store. Nothing here touches Kafka."""
+"""One rank's blocking half: the learner, and its traffic with the store. Nothing here touches Kafka."""
 
-import tempfile
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
-import numpy as np
 import structlog
 import torch
 import transformers
 
 from swe_events.bus import Position
 from swe_events.config import Config
+from swe_events.errors import RunError
 from swe_events.events import BatchChosen
-from swe_events.models.hub import companion_files, fetch_model
-from swe_events.models.policy import context_length, load_policy
-from swe_events.rl.episode import Episode
-from swe_events.rl.learner import Learner, StepResult
+from swe_events.models.experts import expert_shape
+from swe_events.models.policy import context_length
+from swe_events.models.ranks import Ranks
+from swe_events.rl.episode import Episode, Limits
+from swe_events.rl.learner import StepResult
 from swe_events.store import Store
 from swe_events.weights import codecs, retention
-from swe_events.weights.chain import latest_version, read_manifest, write_version
+from swe_events.weights.chain import latest_version, read_manifest, read_share
 from swe_events.weights.manifest import Manifest
 from swe_events.weights.publishing import Fenced, Publisher
-from swe_events.weights.tensors import Weights
+from swe_events.weights.share import share_of
 
-from . import checkpoints
+from . import checkpoints, orders
+from .loading import load_learner, load_reference
+from .orders import Order
 
 log = structlog.get_logger(__name__)
 
@@ -32,39 +33,64 @@ log = structlog.get_logger(__name__)
 class TrainerState:
     published: Manifest
 
-    def __init__(self, config: Config, store: Store, run_id: str) -> None:
-        """Load the last checkpoint, or version 0, or else the pretrained model."""
+    def __init__(self, config: Config, store: Store, run_id: str, ranks: Ranks) -> None:
+        ranks.use_device()
         self._config = config
         self._store = store
+        self._ranks = ranks
         self._publisher = Publisher(
             store,
             run_id,
             config.weights.snapshot_every,
             codecs.BY_NAME[config.weights.codec],
             threads=config.trainer.threads,
+            peers=ranks,
         )
-        self._published_weights = Weights({})
-        checkpoint, newest = checkpoints.latest(store), latest_version(store)
-        with tempfile.TemporaryDirectory(prefix="swe-events-trainer-") as scratch:
-            folder = fetch_model(config.model.name) if newest is None else Path(scratch)
-            if newest is not None:
-                write_version(store, newest if checkpoint else 0, folder)  # Clean-up may have removed version 0.
-            self._files = companion_files(folder, config.model.dtype)
-            self._learner = Learner(load_policy(folder, config.model.device), getattr(torch, config.model.dtype))
-        if checkpoint:
-            self._learner.load_state(checkpoints.tensors(store, checkpoint))
+        self._learner, self._files, checkpoint = load_learner(config, store, ranks)
+        self._trainee = self._learner.trainee
+        self._load_reference_for(config.trainer.kl_weight)
+        self._base, self._spare = (share_of(self._trainee.specs, ranks.rank, ranks.size) for _ in range(2))
+        model, newest = self._trainee.model, latest_version(store)
+        self._limits = Limits(
+            len(model.get_output_embeddings().weight),
+            context_length(model),
+            expert_shape(model.config.to_dict()),
+            self._trainee.routers.layers,
+        )
         self.step = self._saved_step = checkpoint.step if checkpoint else 0
         self.positions = checkpoint.positions if checkpoint else []
         self.furthest_step = max(self.step, 0 if newest is None else read_manifest(store, newest).step)
         self._saved_at = time.monotonic()
 
+    def follow(self) -> None:
+        """The whole life of any rank but the first."""
+        while (order := Order.model_validate_json(orders.receive(self._ranks))).action != "stop":
+            match order:
+                case Order(action="ensure_first_version"):
+                    self.ensure_first_version()
+                case Order(action="train", decision=BatchChosen() as decision):
+                    self._begin_step(decision)
+                    self._learner.assist(decision.settings)
+                    self.step = decision.step
+                case Order(action="publish", decision=BatchChosen() as decision):
+                    self.publish(decision, order.epoch)
+                case Order(action="save"):
+                    self.save([])
+
+    def dismiss_ranks(self) -> None:
+        orders.give(self._ranks, Order(action="stop"))
+
     def ensure_first_version(self) -> None:
         """Call once no earlier trainer can commit another batch."""
-        if latest_version(self._store) is None:
-            self._publisher.publish_first(self._learner.served_weights(), self._files)
-        self._adopt(read_manifest(self._store))
+        orders.give(self._ranks, Order(action="ensure_first_version"))
+        newest = latest_version(self._store)
+        if (version := int(self._ranks.gather_numbers(-1 if newest is None else newest)[0, 0])) < 0:
+            self.published = self._publisher.publish_first(self._trainee.export(self._base), self._files)
+        else:
+            self._adopt(read_manifest(self._store, version))
 
     def train(self, decision: BatchChosen, batch: list[Episode], staleness: Mapping[int, int]) -> StepResult:
+        self._begin_step(decision)
         result = self._learner.step(batch, decision.settings, staleness)
         self.step = decision.step
         return result
@@ -72,20 +98,19 @@ class TrainerState:
     def publish(self, decision: BatchChosen, epoch: int) -> Manifest | None:
         if decision.version is None:
             return None
-        weights = self._learner.served_weights()
+        orders.give(self._ranks, Order(action="publish", decision=decision, epoch=epoch))
+        weights = self._trainee.export(self._spare)
         if decision.version > self.published.version:
             try:
-                self.published = self._publisher.publish_next(
-                    self.published, self._published_weights, weights, decision.step
-                )
-                self._remember(weights)
+                self.published = self._publisher.publish_next(self.published, self._base, weights, decision.step)
+                self._base, self._spare = weights, self._base
                 return self.published
             except Fenced:
                 if decision.epoch == epoch:
                     raise
                 self._adopt(read_manifest(self._store, decision.version))  # The trainer we replaced finished its step.
         manifest = read_manifest(self._store, decision.version)
-        if manifest.checksum != weights.checksum(self._config.trainer.threads):
+        if manifest.checksum != weights.checksum(self._ranks, self._config.trainer.threads):
             # The published version stands. Later deltas start from it, so engines stay exact.
             log.warning("a step gave other bits than before the restart", step=decision.step)
         return manifest
@@ -95,8 +120,9 @@ class TrainerState:
 
     def save(self, positions: list[Position]) -> None:
         if self.step > self._saved_step:
-            checkpoints.save(self._store, self.step, self._learner.state(), positions)
-            log.info("checkpoint", step=self.step)
+            orders.give(self._ranks, Order(action="save"))
+            checkpoints.save(self._store, self._ranks, self.step, self._learner.state(), positions)
+            log.info("checkpoint", step=self.step, rank=self._ranks.rank)
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def clean_up(self, version_steps: Mapping[int, int], oldest_served: int | None) -> None:
@@ -113,28 +139,30 @@ class TrainerState:
         checkpoints.remove_before(self._store, anchor)
 
     def find_fault(self, episode: Episode) -> str | None:
-        model = self._learner.model
-        return episode.fault(len(model.get_output_embeddings().weight), context_length(model))
+        return episode.fault(self._limits)
 
     def environment(self) -> dict[str, str]:
         return {
             "torch": str(torch.__version__),
             "transformers": transformers.__version__,
-            "device": str(self._learner.model.device),
+            "device": str(self._ranks.device),
             "cpu": torch.backends.cpu.get_cpu_capability(),
             "threads": str(torch.get_num_threads()),
+            "ranks": f"{self._ranks.replicas} x {self._ranks.size // self._ranks.replicas}",
         }
+
+    def _begin_step(self, decision: BatchChosen) -> None:
+        orders.give(self._ranks, Order(action="train", decision=decision))
+        self._load_reference_for(decision.settings.kl_weight)  # A recorded step may have other settings than ours.
+
+    def _load_reference_for(self, kl_weight: float) -> None:
+        if kl_weight and not self._learner.reference:
+            self._learner.reference = load_reference(self._config, self._ranks)
 
     def _adopt(self, manifest: Manifest) -> None:
         """The next delta starts from what the store holds, never from what we believe it holds."""
-        self.published, ours = manifest, self._learner.served_weights()
-        self._published_weights = Weights.zeros(ours.specs)
-        if ours.checksum() == manifest.checksum:
-            self._remember(ours)
-        else:
-            with tempfile.TemporaryDirectory(prefix="swe-events-trainer-") as scratch:
-                self._remember(write_version(self._store, manifest.version, Path(scratch)))
-
-    def _remember(self, weights: Weights) -> None:
-        for name, bits in weights.bits.items():
-            np.copyto(self._published_weights.bits[name], bits)
+        self.published = manifest
+        if self._trainee.export(self._base).checksum(self._ranks) != manifest.checksum:
+            read_share(self._store, manifest.version, self._base)
+            if self._base.checksum(self._ranks) != manifest.checksum:
+                raise RunError(f"version {manifest.version} is corrupt: its weights do not match its checksum")

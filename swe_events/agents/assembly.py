@@ -13,12 +13,10 @@ import structlog
 
 from swe_events.agents.single_turn import SingleTurnAgent
 from swe_events.config import Config
-from swe_events.engines.client import connect_engines
-from swe_events.engines.fleet import Fleet
-from swe_events.models.text import Tokenizer
+from swe_events.engines.fleet import open_fleet
 from swe_events.store import Store
 from swe_events.tasks.rewards import open_grader
-from swe_events.weights.chain import fetch_from, read_manifest, write_files
+from swe_events.weights.chain import write_companion_files
 from swe_events.weights.manifest import manifest_key
 
 log = structlog.get_logger(__name__)
@@ -27,15 +25,14 @@ log = structlog.get_logger(__name__)
 @asynccontextmanager
 async def agent_for_run(config: Config, store: Store) -> AsyncIterator[SingleTurnAgent]:
     """The tokenizer comes from version 0, so it is the trainer's, and a worker needs no model hub."""
-    async with (
-        open_grader(config) as grader,
-        connect_engines(config.engine.addresses, config.engine.timeout_s) as engines,
-    ):
+    async with open_grader(config) as grader:
         log.info("waiting for version 0")
         while await anyio.to_thread.run_sync(store.size, manifest_key(0)) is None:
             await anyio.sleep(0.25)
-        tokenizer = await anyio.to_thread.run_sync(_published_tokenizer, store)
-        yield SingleTurnAgent(Fleet(engines, config.engine.timeout_s), tokenizer, grader)
+        with tempfile.TemporaryDirectory(prefix="swe-events-tokenizer-") as folder:
+            await anyio.to_thread.run_sync(write_companion_files, store, Path(folder))
+            async with open_fleet(config, Path(folder)) as fleet:
+                yield SingleTurnAgent(fleet, grader)
 
 
 @asynccontextmanager
@@ -45,14 +42,5 @@ async def agent_with_own_engine(config: Config, folder: Path, version: int) -> A
         from swe_events.engines.local.app import engine_app  # Imports torch, once the grader is known to work.
 
         with engine_app(config, folder, secrets.token_hex(), str(version)) as app:
-            transport = httpx.ASGITransport(app)
-            async with connect_engines(["http://engine"], config.engine.timeout_s, transport=transport) as engines:
-                yield SingleTurnAgent(Fleet(engines, config.engine.timeout_s), Tokenizer(folder), grader)
-
-
-def _published_tokenizer(store: Store) -> Tokenizer:
-    snapshot = read_manifest(store, 0).snapshot
-    assert snapshot
-    with tempfile.TemporaryDirectory() as folder:
-        write_files(snapshot, fetch_from(store), Path(folder))
-        return Tokenizer(Path(folder))
+            async with open_fleet(config, folder, httpx.ASGITransport(app)) as fleet:
+                yield SingleTurnAgent(fleet, grader)

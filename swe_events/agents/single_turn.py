@@ -9,12 +9,12 @@ import anyio
 import xxhash
 
 from swe_events.config import Config
-from swe_events.engines.client import EngineRefused, Generation
+from swe_events.engines.faults import EngineRefused
 from swe_events.engines.fleet import Fleet
+from swe_events.engines.generation import Generation
 from swe_events.errors import one_line
-from swe_events.events import Assignment, Costs, Failure, Masks, Sampling, Segment, Trajectory
+from swe_events.events import Assignment, Costs, ExpertChoices, Failure, Masks, Routing, Sampling, Segment, Trajectory
 from swe_events.events.episodes import trajectory_id
-from swe_events.models.text import Tokenizer
 from swe_events.tasks.rewards import Grader, Score
 from swe_events.tasks.task import Task
 
@@ -47,7 +47,6 @@ def episode_samplings(sampling: Sampling, count: int) -> list[Sampling]:
 @dataclass(frozen=True)
 class SingleTurnAgent:
     fleet: Fleet
-    tokenizer: Tokenizer
     grader: Grader
 
     async def play(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Played]:
@@ -59,10 +58,8 @@ class SingleTurnAgent:
         except EngineRefused as error:
             refused = Score(None, failure=Failure(reason="engine_refused", detail=str(error)))
             return [Played(prompt, sampling, None, "", refused) for sampling in samplings]
-        answers = [
-            (task.until_stop(self.tokenizer.continuation(prompt, each.token_ids)), each.finish_reason == "length")
-            for each in generations
-        ]
+        texts = [task.until_stop(self.fleet.tokenizer.continuation(prompt, each.token_ids)) for each in generations]
+        answers = [(text, each.finish_reason == "length") for text, each in zip(texts, generations, strict=True)]
         scores: dict[tuple[str, bool], Score] = {}
 
         async def grade(answer: tuple[str, bool]) -> None:
@@ -76,8 +73,8 @@ class SingleTurnAgent:
             for sampling, generation, answer in zip(samplings, generations, answers, strict=True)
         ]
 
-    async def attempt(self, assignment: Assignment) -> list[Trajectory | Masks]:
-        """Sample and score a whole group. Each episode's masks come before its trajectory."""
+    async def attempt(self, assignment: Assignment) -> list[Trajectory | Masks | Routing]:
+        """Sample and score a whole group. Each episode's masks and routing come before its trajectory."""
         samplings = episode_samplings(assignment.sampling, assignment.group_size)
         episodes = await self.play(assignment.task, samplings, assignment.min_version)
         attempt = secrets.token_hex(4)
@@ -85,17 +82,15 @@ class SingleTurnAgent:
 
     def _prompt_ids(self, task: Task) -> list[int]:
         try:
-            prompt = self.tokenizer.prompt_ids(task)
+            return self.fleet.tokenizer.prompt_ids(task)
         except Exception as error:  # A chat template may raise anything.
             raise EngineRefused(f"the prompt cannot be tokenised ({one_line(error)})") from error
-        if not prompt or max(prompt) >= self.tokenizer.vocab_size:  # Such a prompt kills an SGLang server.
-            raise EngineRefused("the prompt is empty, or has a token outside the model's vocabulary")
-        return prompt
 
 
-def _events(assignment: Assignment, attempt: str, index: int, played: Played) -> list[Trajectory | Masks]:
+def _events(assignment: Assignment, attempt: str, index: int, played: Played) -> list[Trajectory | Masks | Routing]:
     name, generation = trajectory_id(assignment.group, attempt, index), played.generation
     place: dict[str, Any] = {"run_id": assignment.run_id, "group": assignment.group, "attempt": attempt, "index": index}
+    experts = ExpertChoices(generation.experts) if generation and generation.experts is not None else None
     trajectory = Trajectory(
         id=name,
         **place,
@@ -112,10 +107,12 @@ def _events(assignment: Assignment, attempt: str, index: int, played: Played) ->
             prompt_tokens=len(played.prompt), sampled_tokens=len(generation.token_ids) if generation else 0, turns=1
         ),
         masks_hash=generation.keep_sets.hash if generation else None,
+        routing_hash=experts.hash if experts else None,
         segments=[_segment(played.prompt, generation)] if generation else [],
     )
     masks = [Masks(id=f"{name}.masks", **place, keep_sets=generation.keep_sets)] if generation else []
-    return [*masks, trajectory]
+    routing = [Routing(id=f"{name}.routing", **place, experts=experts)] if experts else []
+    return [*masks, *routing, trajectory]
 
 
 def _segment(prompt: list[int], generation: Generation) -> Segment:

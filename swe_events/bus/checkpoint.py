@@ -5,11 +5,19 @@ from swe_events.store.documents import Document
 from swe_events.weights.manifest import Blob
 
 
+class CheckpointPart(Blob):
+    """A safetensors file, written by one rank."""
+
+    rows: dict[str, tuple[int, int]]
+    """Which range of each tensor's first dimension it holds."""
+
+
 class Checkpoint(Document):
     """`checkpoints/<step>/checkpoint.json` in the store."""
 
     step: int
-    parts: list[Blob]
-    """Safetensors files. A tensor is named `<master|exp_avg|exp_avg_sq|step>/<parameter>`."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of each whole fp32 tensor, named `<master|exp_avg|exp_avg_sq|step|buffer>/<its name in transformers>`."""
+    parts: list[CheckpointPart]
     positions: list[Position]
-    """No earlier record of `trajectories` or `masks` is needed after this step."""
+    """No earlier record of `trajectories`, `masks` or `routing` is needed after this step."""

@@ -64,10 +64,14 @@ def _rollout_command(entry: EntryPoint) -> Callable[..., None]:
 def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
     import structlog
 
+    from swe_events.bus.clients import BrokerUnreachable
     from swe_events.config import load_config
     from swe_events.logs import log_as_json
     from swe_events.stack.locating import config_of
+    from swe_events.stack.tether import die_with_parent
 
+    if os.environ.get(SUPERVISED):
+        die_with_parent()  # Our parent may be `torchrun`, which leaves its ranks running if it is killed.
     config = config_of(path, overrides) if path else load_config(None, overrides)
     log_as_json(entry.name)
     try:
@@ -77,11 +81,13 @@ def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
         raise
     except Exception as error:
         cause = root_cause(error)
-        refused = isinstance(cause, RunError)
-        if refused and not os.environ.get(SUPERVISED):
+        if (is_known := isinstance(cause, RunError)) and not os.environ.get(SUPERVISED):
             raise
+        refused = is_known and not isinstance(cause, BrokerUnreachable)  # `run` may be restarting it.
         # `run` finds the cause here, to show it as its own last line.
-        structlog.get_logger(__name__).error("stopped", cause=one_line(cause, 1000), exc_info=not refused)
+        structlog.get_logger(__name__).error(
+            "stopped", cause=one_line(cause, 1000), refused=refused, exc_info=not is_known
+        )
         raise typer.Exit(REFUSED_EXIT_CODE if refused else 1) from error
 
 

@@ -29,17 +29,10 @@ Faults = dict[Node, Exception]
 
 
 class Coordinator:
-    def __init__(
-        self,
-        config: Config,
-        store: Store,
-        nodes: Sequence[Node],
-        tasks: TaskGroup,
-        report: Callable[[EngineReport], None],
-    ) -> None:
+    def __init__(self, config: Config, store: Store, tasks: TaskGroup, report: Callable[[EngineReport], None]) -> None:
         self._config = config
         self._store = store
-        self._nodes = nodes
+        self._nodes: Sequence[Node] = []
         self._tasks = tasks
         self._report = report
         self._staged: dict[Node, int | None] = {}
@@ -51,9 +44,12 @@ class Coordinator:
         self._last_served = self._last_failed = time.monotonic()
         self._last_error = ""
 
-    def wake(self) -> None:
-        """Start work in the background. A node that is busy gets its turn when it is done."""
-        self._due.update(self._nodes)
+    def wake(self, nodes: Sequence[Node]) -> None:
+        """Start work in the background, on the nodes there are now. One that is busy gets its turn when it is done."""
+        for node in self._reports.keys() - nodes - self._busy:
+            self._lose(node, NodeLost(f"node {node.url} is no longer listed"))
+            del self._reports[node]
+        self._nodes, self._due = nodes, set(nodes)
         self._dispatch()
 
     def check_progress(self) -> None:

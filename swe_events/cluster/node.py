@@ -1,7 +1,7 @@
 """A node stages versions beside the engines of one machine, and has those engines apply them."""
 
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +14,10 @@ from pydantic import BaseModel
 from swe_events.cluster.pieces import Piece
 from swe_events.cluster.shelf import Shelf
 from swe_events.config import Config
-from swe_events.engines.client import EngineClient, EngineRefused, EngineUnavailable, connect_engines
+from swe_events.engines.client import EngineClient
+from swe_events.engines.discovery import Directory
+from swe_events.engines.dynamo import DynamoWorker
+from swe_events.engines.faults import EngineRefused, EngineUnavailable
 from swe_events.engines.http import cluster_client
 from swe_events.engines.updating import EngineUpdater
 from swe_events.store import Store
@@ -60,12 +63,15 @@ class Node(Protocol):
 class LocalNode:
     url = "local"
 
-    def __init__(self, store: Store, staging: Path, engines: Sequence[EngineClient], peers: httpx.AsyncClient) -> None:
+    def __init__(
+        self, store: Store, staging: Path, engines: Directory[EngineUpdater], peers: httpx.AsyncClient
+    ) -> None:
         self._store = store
         self._peers = peers
         self.shelf = Shelf(staging / "shards")
         self._copy = HostCopy(staging)
-        self._updaters = [EngineUpdater(engine) for engine in engines]
+        self._engines = engines
+        self._known: set[str] = set()
         # A controller that restarts may ask again while we still work for the last one.
         self._busy = anyio.Lock()
 
@@ -97,7 +103,10 @@ class LocalNode:
                 self.shelf.clear()
 
     async def apply(self, audit: bool) -> list[EngineReport]:
-        reports = {updater: EngineReport(engine=updater.engine.url) for updater in self._updaters}
+        reports = {updater: EngineReport(engine=updater.engine.url) for updater in await self._engines.members()}
+        listed = {report.engine for report in reports.values()}
+        gone = [EngineReport(engine=url, error=f"engine {url} is no longer listed") for url in self._known - listed]
+        self._known = listed
 
         async def update(updater: EngineUpdater, report: EngineReport) -> None:
             assert self._copy.manifest
@@ -115,7 +124,7 @@ class LocalNode:
                 for updater, report in reports.items():
                     updates.start_soon(update, updater, report)
             self._copy.discard_patches()
-        return list(reports.values())
+        return [*gone, *reports.values()]
 
 
 @asynccontextmanager
@@ -124,7 +133,11 @@ async def open_local_node(config: Config, store: Store) -> AsyncIterator[LocalNo
         parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="swe-events-staging-", dir=parent) as staging:
         async with (
-            connect_engines(config.engine.addresses, config.engine.timeout_s, admin=True) as engines,
+            cluster_client(config.engine.timeout_s, admin=True) as http,
             cluster_client(config.controller.node_timeout_s / 2, admin=True) as peers,
         ):
+            client = DynamoWorker if config.engine.dynamo_frontend else EngineClient
+            engines = Directory(
+                config.engine.addresses, lambda url: EngineUpdater(client(url, http), config.controller)
+            )
             yield LocalNode(store, Path(staging), engines, peers)

@@ -100,6 +100,8 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
     if name := str(settings.get("model.name", "")):
         model = folder / _from_home(name)
         anchored["model.name"] = str(model.resolve()) if model.is_dir() else name
+    if "/" in (python := str(settings.get("sglang.python", ""))):  # Resolving its link would leave its environment.
+        anchored["sglang.python"] = str((folder / _from_home(python)).absolute())
     return anchored
 
 

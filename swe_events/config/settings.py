@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -22,13 +23,22 @@ def _join_servers(given: object) -> str:
     return (",".join(map(str, given)) if isinstance(given, list) else str(given)).replace(" ", "")
 
 
-Url = Annotated[
-    str, _written_as(r"https?://[^\s/]+/?", "http://host:port"), AfterValidator(lambda url: url.rstrip("/"))
+def _checked_url(url: str) -> str:
+    urlsplit(url).port  # noqa: B018  It raises for a port that is not one.
+    return url.rstrip("/")
+
+
+Url = Annotated[str, _written_as(r"https?://[^\s/]+/?", "http://host:port"), AfterValidator(_checked_url)]
+MemberUrl = Annotated[
+    str,
+    _written_as(r"(dns\+)?https?://[^\s/]+/?", "http://host:port or dns+http://name:port"),
+    AfterValidator(_checked_url),
 ]
 Name = Annotated[str, _written_as(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", "up to 100 letters, digits, - and _")]
 Servers = Annotated[str, BeforeValidator(_join_servers), _written_as(r"([^,/]+:\d{1,5},?)+", "host:port,host:port")]
 Function = Annotated[str, _written_as(r"[\w.]+:\w+", "module:function")]
 Device = Annotated[str, _written_as(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
+Slot = Annotated[int, Field(ge=0, strict=True)] | Literal["cpu"]
 
 
 class Section(BaseModel):
@@ -114,6 +124,14 @@ class TrainerConfig(Section):
     """AdamW's learning rate."""
     warmup_steps: int = Field(3, ge=0)
     """Steps over which the learning rate rises linearly."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls between the warm-up and the last step."""
+    final_rate_share: float = Field(0.1, ge=0, le=1)
+    """The share of `learning_rate` at which a falling schedule ends."""
+    kl_weight: float = Field(0, ge=0)
+    """The weight of a KL penalty towards the pretrained model. Above 0, the trainer holds a frozen copy of it."""
+    replay_routing: bool = True
+    """A mixture of experts is trained on the experts that the engine chose. Switch it off only to compare."""
     weight_decay: float = Field(0, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: float = Field(1, gt=0)
@@ -122,6 +140,12 @@ class TrainerConfig(Section):
     """Each token's importance ratio is truncated to this."""
     micro_batch_tokens: int = Field(1024, ge=1)
     """Tokens in one forward pass, counting shared prefixes once. A longer episode goes alone."""
+    activation_checkpointing: bool = False
+    """Each layer is computed again in the backward pass, which saves its activations' memory."""
+    mixed_precision: bool = False
+    """Under `torchrun`, compute in `model.dtype` instead of fp32. Gradients are summed in fp32."""
+    replicas: int = Field(1, ge=1)
+    """Under `torchrun`, copies of the model. Each is sharded over its part of the ranks."""
     max_staleness: int = Field(2, ge=0)
     """The most steps by which a token's weights may trail the trainer's. 0 makes the loop synchronous."""
     straggler_wait_s: float = Field(300, ge=0)
@@ -148,14 +172,20 @@ class WeightsConfig(Section):
 
 
 class EngineConfig(Section):
-    urls: list[Url] = Field([], max_length=10_000)
-    """Engines that you start yourself. If empty, the local engine at `host` and `port`."""
+    urls: list[MemberUrl] = Field([], max_length=10_000)
+    """Engines that you start yourself. `dns+http://name:port` is each address of a name. If empty, the local one."""
+    dynamo_frontend: Url | None = None
+    """Sample through this Dynamo frontend. `urls` then names its workers' system ports."""
     host: str = "127.0.0.1"
     """The address the local engine binds."""
     port: int | None = Field(None, ge=1, le=65535)
     """The local engine's port. If unset, 30000, except that `run` picks a free one."""
     timeout_s: float = Field(600, gt=0)
     """How long one request may take, and how long services wait for an engine before they exit."""
+    probe_timeout_s: float = Field(10, gt=0)
+    """An engine that is silent for this long loses its requests to the others."""
+    slice_tokens: int = Field(512, ge=1)
+    """Completions are requested in slices of this length, which is the most that a dying engine takes with it."""
     max_running_requests: int = Field(256, ge=1)
     """Requests that the local engine decodes at once."""
     max_total_tokens: int = Field(32_768, ge=1)
@@ -165,10 +195,42 @@ class EngineConfig(Section):
     threads: int | None = Field(None, ge=1)
     """CPU threads. If unset, all cores; `run` splits them between trainer and engine."""
 
+    @model_validator(mode="after")
+    def _dynamo_has_workers(self) -> Self:
+        if self.dynamo_frontend and not self.urls:
+            raise ValueError("with dynamo_frontend, list the workers' system ports in engine.urls")
+        return self
+
     @property
     def addresses(self) -> list[str]:
         host = "127.0.0.1" if self.host == "0.0.0.0" else self.host
         return self.urls or [f"http://{host}:{self.port or DEFAULT_ENGINE_PORT}"]
+
+
+class DevicesConfig(Section):
+    engines: list[Annotated[list[Slot], Field(min_length=1)]] = []
+    """`run` starts an SGLang server on each list of GPU numbers, tensor-parallel. If empty, the local engine."""
+    trainer: list[Slot] = []
+    """`run` starts a trainer rank on each of these GPUs, under `torchrun`. `"cpu"` may stand for a number in both."""
+    check_memory: bool = True
+    """Refuse to start if our estimate says that a device is too small."""
+
+    @model_validator(mode="after")
+    def _each_gpu_has_one_job(self) -> Self:
+        roles = [*self.engines, self.trainer]
+        gpus = [slot for role in roles for slot in role if slot != "cpu"]
+        if len(set(gpus)) < len(gpus):
+            raise ValueError(f"GPU {max(gpus, key=gpus.count)} is listed twice; give each GPU one job")
+        if any("cpu" in role and len(set(role)) > 1 for role in roles):
+            raise ValueError("a list mixes GPUs with the CPU; use one kind")
+        return self
+
+
+class SGLangConfig(Section):
+    python: str | None = None
+    """The interpreter that `run` starts SGLang with. If unset, its own."""
+    args: list[str] = []
+    """More arguments for each server, such as `["--mem-fraction-static", "0.8"]`."""
 
 
 class RolloutConfig(Section):
@@ -181,12 +243,22 @@ class ControllerConfig(Section):
     """This cluster's name in `status` events."""
     poll_s: float = Field(2, gt=0)
     """How often the store and the engines are checked when no event arrives."""
-    nodes: list[Url] = Field([], max_length=10_000)
-    """The cluster's `node` services. If empty, the controller stages for the engines itself, on their machine."""
+    nodes: list[MemberUrl] = Field([], max_length=10_000)
+    """The cluster's `node` services, listed or by `dns+`. If empty, the controller is the only node."""
     node_timeout_s: float = Field(20, gt=0)
     """A node that is silent for this long is left behind, and catches up when it is back."""
     audit_every: int = Field(25, ge=1)
     """Every this many versions, and after each full load, an engine's own checksums are compared with ours."""
+    audit_skip: list[str] = []
+    """Patterns, such as `*.experts.w13_weight`, of parameters that an engine repacks and an audit cannot check."""
+    sglang_plugin: bool = False
+    """Write only the changed elements into SGLang, through our plugin, instead of having it reload the host copy."""
+
+    @model_validator(mode="after")
+    def _plugin_writes_only_what_is_audited(self) -> Self:
+        if self.sglang_plugin and self.audit_skip:
+            raise ValueError("sglang_plugin cannot place the parameters in audit_skip; unset one of the two")
+        return self
 
 
 class NodeConfig(Section):
@@ -221,6 +293,8 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     weights: WeightsConfig = WeightsConfig()
     engine: EngineConfig = EngineConfig()
+    devices: DevicesConfig = DevicesConfig()
+    sglang: SGLangConfig = SGLangConfig()
     rollout: RolloutConfig = RolloutConfig()
     controller: ControllerConfig = ControllerConfig()
     node: NodeConfig = NodeConfig()
@@ -234,4 +308,10 @@ class Config(Section):
                 f"weights.publish_every = {self.weights.publish_every} leaves tokens up to {needed} steps stale, "
                 f"over trainer.max_staleness = {self.trainer.max_staleness}; raise the bound or publish more often"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _replicas_divide_the_ranks(self) -> Self:
+        if len(self.devices.trainer) % self.trainer.replicas:
+            raise ValueError(f"trainer.replicas = {self.trainer.replicas} must divide the length of devices.trainer")
         return self

@@ -1,56 +1,145 @@
-"""A worker's view of its engines: sample from one that is fresh enough, and ride out failures."""
+"""A worker's view of its engines: sample from one that is fresh and least busy, and move on from one that fails."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from random import shuffle
 
 import anyio
+import anyio.to_thread
+import httpx
 import structlog
 
-from swe_events.engines.client import EngineClient, EngineUnavailable, Generation
+from swe_events.config import Config
+from swe_events.engines.client import EngineClient
+from swe_events.engines.discovery import Directory
+from swe_events.engines.draft import Draft
+from swe_events.engines.dynamo import DynamoFrontend, DynamoWorker
+from swe_events.engines.faults import EngineRefused, EngineUnavailable
+from swe_events.engines.generation import UNFINISHED, Generation
+from swe_events.engines.http import cluster_client
+from swe_events.engines.member import Member
 from swe_events.errors import RunError
 from swe_events.events import Sampling
+from swe_events.models.experts import expert_shape
+from swe_events.models.hub import read_config
+from swe_events.models.text import Tokenizer
 
 log = structlog.get_logger(__name__)
 
 
+@dataclass
+class Seat:
+    """Calls that share a seat stay on one engine and in one prefix cache, for as long as that engine works."""
+
+    member: Member | None = None
+    version: int = 0
+
+
 class Fleet:
-    def __init__(self, engines: Sequence[EngineClient], timeout_s: float) -> None:
-        self._engines = engines
-        self._timeout_s = timeout_s
-        self._waiting = anyio.Lock()
-        self._turn = 0
+    def __init__(self, config: Config, tokenizer: Tokenizer, directory: Directory[Member]) -> None:
+        self.tokenizer = tokenizer
+        self._config = config.engine
+        self._directory = directory
+        self._members: list[Member] = []
+        self._queue = anyio.Lock()
 
     async def generate(
-        self, prompt: list[int], samplings: Sequence[Sampling], stop: list[str], min_version: int
+        self,
+        prompt: list[int],
+        samplings: Sequence[Sampling],
+        stop: list[str],
+        min_version: int,
+        seat: Seat | None = None,
     ) -> list[Generation]:
         """All of a group's episodes go to one engine, which computes their prompt once."""
-        deadline = None
-        while True:
+        if not prompt or not 0 <= min(prompt) <= max(prompt) < self.tokenizer.vocab_size:  # That would kill SGLang.
+            raise EngineRefused("the prompt is empty, or has a token outside the model's vocabulary")
+        drafts = [Draft(prompt, sampling, stop, self.tokenizer.decode) for sampling in samplings]
+        seat, failing_since = seat or Seat(), None
+        while unfinished := [draft for draft in drafts if not draft.is_finished]:
             try:
-                engine, version = await self._fresh_engine(min_version)
-                return await engine.generate(prompt, samplings, stop, version)
+                await self._sample_slice(unfinished, stop, min_version, seat)
+                failing_since = None
             except EngineUnavailable as error:
-                deadline = deadline or time.monotonic() + self._timeout_s
-                if time.monotonic() > deadline:
-                    raise RunError(f"{error}, for {self._timeout_s:g} s; check the engine's log") from error
-                log.warning("sampling again", reason=str(error))
+                seat.member, failing_since = None, failing_since or time.monotonic()
+                if time.monotonic() - failing_since > self._config.timeout_s:
+                    raise RunError(f"{error}, for {self._config.timeout_s:g} s; check the engine's log") from error
+                log.warning("resuming elsewhere", reason=str(error))
+                await anyio.sleep(0.1)
+        return [draft.so_far for draft in drafts]
+
+    async def watch(self) -> None:
+        """Keeps the list of engines, and each one's health, up to date."""
+        async with anyio.create_task_group() as watchers:
+            while True:
+                listed = await self._directory.members()
+                for member in set(listed).symmetric_difference(self._members):
+                    member.is_listed = member in listed
+                    log.info("engine joined" if member.is_listed else "engine left", engine=member.engine.url)
+                    if member.is_listed:
+                        watchers.start_soon(member.watch)
+                self._members = listed
                 await anyio.sleep(0.5)
 
-    async def _fresh_engine(self, min_version: int) -> tuple[EngineClient, int]:
-        async with self._waiting:  # One group polls for all, and they start in the order they came.
+    async def _sample_slice(self, drafts: list[Draft], stop: list[str], min_version: int, seat: Seat) -> None:
+        if not (seat.member and seat.member.serves(min_version)):
+            seat.member = await self._least_busy(min_version)
+            with seat.member.carrying(len(drafts)):
+                seat.version = await seat.member.current_version()
+        requests = [draft.next_request(self._config.slice_tokens) for draft in drafts]
+        try:
+            pieces = await seat.member.generate(requests, stop, seat.version, min_version)
+        except EngineRefused as error:
+            longest = max(drafts, key=lambda draft: len(draft.so_far.token_ids))
+            if "context" not in str(error) or not longest.so_far.token_ids:
+                raise
+            longest.cut_off()  # To drop it for its length would spare it its reward.
+            return
+        for draft, piece in zip(drafts, pieces, strict=True):
+            draft.extend(piece)
+        if all(piece.finish_reason == UNFINISHED and not piece.token_ids for piece in pieces):
+            raise EngineUnavailable(f"engine {seat.member.engine.url} aborted our requests")
+
+    async def _least_busy(self, min_version: int) -> Member:
+        async with self._queue:  # Groups start in the order they came.
             started = time.monotonic()
-            while (waited := time.monotonic() - started) < self._timeout_s:
-                for _ in self._engines:
-                    self._turn += 1
-                    engine = self._engines[self._turn % len(self._engines)]
-                    try:
-                        if (version := await engine.version()) is not None and version >= min_version:
-                            return engine, version
-                    except EngineUnavailable:
-                        continue
-                await anyio.sleep(min(1, 0.05 + waited / 20))
-        urls = ", ".join(engine.url for engine in self._engines[:3])
-        raise RunError(
-            f"no engine ({urls}) served version {min_version} or later within {self._timeout_s:g} s; "
-            "check that the engine and its controller are running"
-        )
+            while not (fresh := [member for member in self._members if member.serves(min_version)]):
+                if (waited := time.monotonic() - started) > self._config.timeout_s:
+                    states = "; ".join(member.describe() for member in self._members[:3]) or "none was found"
+                    raise RunError(
+                        f"no engine served version {min_version} or later within {self._config.timeout_s:g} s "
+                        f"({states}); check that the engine and its controller are running"
+                    )
+                for member in self._members:
+                    member.look_again()
+                await anyio.sleep(min(1, 0.03 + waited / 20))
+            shuffle(fresh)  # Or else every worker would start with the same engine.
+            return min(fresh, key=lambda member: member.load)
+
+
+@asynccontextmanager
+async def open_fleet(
+    config: Config, model_folder: Path, transport: httpx.AsyncBaseTransport | None = None
+) -> AsyncIterator[Fleet]:
+    """The folder needs only config and tokenizer. With a `transport`, the one engine is behind that."""
+    tokenizer = await anyio.to_thread.run_sync(Tokenizer, model_folder)
+    experts, frontend = expert_shape(read_config(model_folder)), None if transport else config.engine.dynamo_frontend
+    async with (
+        cluster_client(config.engine.timeout_s, admin=False, transport=transport) as http,
+        anyio.create_task_group() as background,
+    ):
+
+        def connect(url: str) -> Member:
+            if not frontend:
+                return Member(EngineClient(url, http), config, experts)
+            workers = Directory[EngineClient](config.engine.urls, lambda worker: DynamoWorker(worker, http))
+            return Member(DynamoFrontend(url, http, workers), config, experts)
+
+        urls = ["http://engine"] if transport else [frontend] if frontend else config.engine.addresses
+        fleet = Fleet(config, tokenizer, Directory(urls, connect))
+        background.start_soon(fleet.watch)
+        yield fleet
+        background.cancel_scope.cancel()

@@ -1,17 +1,23 @@
 """Bringing one engine to the host copy's version. Invariant 6: a published version, bit for bit, or nothing."""
 
-import hashlib
+import tempfile
 import time
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio.to_thread
 import structlog
 
-from swe_events.engines.client import EngineClient, EngineRefused
+from swe_events.config.settings import ControllerConfig
+from swe_events.engines.audit import audit
+from swe_events.engines.client import EngineClient
+from swe_events.engines.faults import EngineRefused, EngineUnavailable
+from swe_events.engines.sglang.layout import Parameter
+from swe_events.engines.sglang.rank_patches import write_rank_patch
 from swe_events.weights.host_copy import HostCopy
-from swe_events.weights.patch import Patches
-from swe_events.weights.tensors import Weights
+from swe_events.weights.patch import PATCH_HANDLER, RANK_PATCH_HANDLER, Patches
 
 log = structlog.get_logger(__name__)
 
@@ -22,72 +28,114 @@ class Update(NamedTuple):
 
 
 class EngineUpdater:
-    def __init__(self, engine: EngineClient) -> None:
+    def __init__(self, engine: EngineClient, config: ControllerConfig) -> None:
         self.engine = engine
         self.version: int | None = None
         """What we loaded and saw succeed. An engine's own label is only a label."""
+        self._config = config
+        self._layouts: dict[int, dict[str, Parameter]] = {}
+        self._answered = True
+        self._audits = "*" not in config.audit_skip  # SGLang before 1.0 cannot hash its parameters at all.
 
     async def catch_up(self, copy: HostCopy, *, audit: bool) -> Update | None:
         """None if the engine is current. If this raises, the engine is left paused, unless it is gone."""
         assert copy.version is not None
         base, self.version = self.version, None
-        if base != await self.engine.version():
-            base = None
-        if base == copy.version:
+        # The other engines of the convoy wait for this, so one that was silent gets little time.
+        timeout_s, self._answered = 10 if self._answered else 1, False
+        label, self._answered = await self.engine.version(timeout_s), True
+        if base == label == copy.version:
             self.version = base
             return None
-        update = None if base is None else await self._patch(copy, base, audit)
+        update = await self._advance(copy, base, audit) if base is not None and base == label else None
         update = update or await self._load_in_full(copy)
         self.version = copy.version
         return update
 
-    async def _patch(self, copy: HostCopy, base: int, audit: bool) -> Update | None:
+    async def _advance(self, copy: HostCopy, base: int, audit: bool) -> Update | None:
         assert copy.version is not None
-        if (patches := copy.patches_from(base)) is None:
-            return None
+        patches, is_local = copy.patches_from(base), (await self.engine.traits()).is_local
         try:
-            update = Update(await patch_engine(self.engine, patches, copy.version), audit)
+            if patches and is_local:
+                pause_s = await patch_local_engine(self.engine, patches, copy.version)
+            elif patches and self._config.sglang_plugin:
+                pause_s = await self._patch_by_plugin(patches, copy.version)
+            else:
+                pause_s = await reload_engine(self.engine, copy.model_folder, copy.version)
+            if await self.engine.version() != copy.version:
+                raise EngineRefused("it answered as if it had taken the update, but kept its version")
             if audit:
                 await self._audit(copy)
         except EngineRefused as error:
             # A refusal does not mean that nothing was written.
-            log.warning("patch failed; loading in full", engine=self.engine.url, reason=str(error))
+            log.warning("update failed; loading in full", engine=self.engine.url, reason=str(error))
             return None
-        return update
+        return Update(pause_s, audit and self._audits)
+
+    async def _patch_by_plugin(self, patches: Patches, version: int) -> float:
+        with tempfile.TemporaryDirectory(dir=patches.paths[0].parent) as folder:
+            paths = [Path(folder, f"rank-{rank}.patch") for rank in range(len(self._layouts))]
+            async with anyio.create_task_group() as writers:
+                for rank, path in enumerate(paths):
+                    arguments = patches.paths, self._layouts[rank], path
+                    writers.start_soon(anyio.to_thread.run_sync, partial(write_rank_patch, *arguments))
+            await self.engine.pause()
+            paused = time.monotonic()
+            await self._call_plugin(Patches(paths=paths, base_version=patches.base_version), version)
+            await self.engine.resume()
+            return time.monotonic() - paused
+
+    async def _call_plugin(self, patches: Patches, version: int) -> None:
+        await self.engine.begin_update()  # It may unpack weights, so it belongs inside the pause.
+        await self.engine.apply_patches(RANK_PATCH_HANDLER, patches, version)
+        await self.engine.end_update()
 
     async def _load_in_full(self, copy: HostCopy) -> Update:
         assert copy.version is not None
         await self.engine.pause()
         paused = time.monotonic()
-        with suppress(EngineRefused):
+        with suppress(EngineRefused, EngineUnavailable):
             await self.engine.end_update()  # A controller that died may have left one open.
         await self.engine.load_folder(copy.model_folder, copy.version)
         await self._audit(copy)
+        if self._config.sglang_plugin and not (await self.engine.traits()).is_local:
+            await self._check_plugin(copy)
         await self.engine.resume()
-        return Update(time.monotonic() - paused, audited=True)
+        return Update(time.monotonic() - paused, audited=self._audits)
+
+    async def _check_plugin(self, copy: HostCopy) -> None:
+        """An empty patch. Without this, a missing plugin would only show as long pauses."""
+        assert copy.version is not None
+        with tempfile.NamedTemporaryFile(dir=copy.model_folder.parent) as file:
+            write_rank_patch([], {}, Path(file.name))
+            try:
+                empty = Patches(paths=[Path(file.name)] * len(self._layouts), base_version=str(copy.version))
+                await self._call_plugin(empty, copy.version)
+            except EngineRefused as error:
+                raise EngineRefused(
+                    f"our plugin does not work there ({error}); "
+                    "install swe-events in SGLang's environment, or unset controller.sglang_plugin"
+                ) from error
 
     async def _audit(self, copy: HostCopy) -> None:
-        theirs, ours = await self.engine.checksums(), await anyio.to_thread.run_sync(_sha256s, copy.weights)
-        if wrong := [name for name in ours if theirs.get(name) != ours[name]]:
-            raise EngineRefused(f"{len(wrong)} of its tensors differ from version {copy.version}, such as {wrong[0]}")
+        if not self._audits:
+            return
+        theirs, traits = await self.engine.checksums(), await self.engine.traits()
+        self._layouts = await anyio.to_thread.run_sync(audit, copy, theirs, traits, self._config.audit_skip)
 
 
-async def patch_engine(engine: EngineClient, patches: Patches, version: int) -> float:
-    """Returns how long generation stood still."""
-    if await engine.begin_update(patches):
-        await engine.pause()
-        paused = time.monotonic()
-        await engine.apply_patches(patches, version)
-        await engine.end_update()
-        await engine.resume()
-        pause_s = time.monotonic() - paused
-    else:  # It writes between two decode steps, so no round trip of ours falls inside its pause.
-        pause_s = await engine.apply_patches(patches, version)
-        await engine.end_update()
-    if await engine.version() != version:
-        raise EngineRefused("it answered as if it had taken the patch, but kept its version")
+async def patch_local_engine(engine: EngineClient, patches: Patches, version: int) -> float:
+    """Returns how long generation stood still. It writes between two decode steps, with no round trip of ours."""
+    await engine.begin_update(patches)
+    pause_s = await engine.apply_patches(PATCH_HANDLER, patches, version)
+    await engine.end_update()
     return pause_s
 
 
-def _sha256s(weights: Weights) -> dict[str, str]:
-    return {name: hashlib.sha256(bits.data).hexdigest() for name, bits in weights.bits.items()}
+async def reload_engine(engine: EngineClient, folder: Path, version: int) -> float:
+    """Returns how long generation stood still."""
+    await engine.pause()
+    paused = time.monotonic()
+    await engine.load_folder(folder, version)
+    await engine.resume()
+    return time.monotonic() - paused

@@ -4,6 +4,7 @@ from swe_events.events.envelope import Event
 from swe_events.events.episodes import Assignment, Costs, Failure, Sampling, Segment, Trajectory, Verdict, VersionSpan
 from swe_events.events.masks import KeepSets, Masks
 from swe_events.events.operations import DeadLetter, EngineStatus
+from swe_events.events.routing import ExpertChoices, Routing
 from swe_events.events.training import (
     BatchChosen,
     Decision,
@@ -24,10 +25,12 @@ __all__ = [
     "Dropped",
     "EngineStatus",
     "Event",
+    "ExpertChoices",
     "Failure",
     "KeepSets",
     "Masks",
     "Metrics",
+    "Routing",
     "Sampling",
     "Segment",
     "Step",

@@ -115,7 +115,7 @@ class Trajectory(Event):
     masks_hash: str | None
     """Names this episode's record on `masks`. Null only on failure."""
     routing_hash: str | None = None
-    """Names this episode's expert choices. Null for a dense model."""
+    """Names this episode's record on `routing`. Null for a dense model."""
     segments: list[Segment]
 
     @model_validator(mode="after")

@@ -1,21 +1,14 @@
-"""Keep-sets, and their binary record. schemas/masks.md gives the layout."""
+"""Keep-sets, and their binary record."""
 
-import struct
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
-from pydantic import ConfigDict
 
-from swe_events.events.envelope import Count, Event
-from swe_events.events.episodes import Attempt, trajectory_id
-
-_MAGIC = b"SEKS"
-_LAYOUT_VERSION = 1
-_PREAMBLE = struct.Struct("<4sHHII")
+from swe_events.events.attachments import Attachment
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,47 +32,28 @@ class KeepSets:
         return xxhash.xxh3_128_hexdigest(self.sizes.astype("<u4").tobytes() + self.ids.astype("<u4").tobytes())
 
 
-class MasksHeader(Event):
-    """The JSON header of a `masks` record. It names the trajectory that the keep-sets belong to."""
-
-    group: Count
-    attempt: Attempt
-    index: Count
-
-
-class Masks(MasksHeader):
+class Masks(Attachment):
     """One episode's keep-sets, over all its segments in order."""
 
     topic = "masks"
-    model_config = ConfigDict(arbitrary_types_allowed=True)
+    magic = b"SEKS"
+    widths = (2, 4)
 
     keep_sets: KeepSets
 
-    @property
-    def trajectory_id(self) -> str:
-        return trajectory_id(self.group, self.attempt, self.index)
+    def arrays_as_json(self) -> dict[str, Any]:
+        return {"hash": self.keep_sets.hash, "keep_sets": self.keep_sets.to_lists()}
 
-    def to_bytes(self) -> bytes:
+    def _pack(self) -> tuple[int, int, bytes]:
         sizes, ids = self.keep_sets.sizes, self.keep_sets.ids
-        header = self.model_dump_json(exclude={"keep_sets"}).encode()
         width = 2 if ids.max(initial=0) < 1 << 16 else 4
-        preamble = _PREAMBLE.pack(_MAGIC, _LAYOUT_VERSION, width, len(header), len(sizes))
-        return b"".join([preamble, header, sizes.astype("<u2").tobytes(), ids.astype(f"<u{width}").tobytes()])
+        return width, len(sizes), sizes.astype("<u2").tobytes() + ids.astype(f"<u{width}").tobytes()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        if len(data) < _PREAMBLE.size or not data.startswith(_MAGIC):
-            raise ValueError("not a masks record")
-        _, version, width, header_size, rows = _PREAMBLE.unpack_from(data)
-        if version != _LAYOUT_VERSION or width not in (2, 4):
-            raise ValueError(f"masks layout {version} with {width}-byte ids is unknown to this release")
-        sizes_at = _PREAMBLE.size + header_size
-        ids_at = sizes_at + 2 * rows
-        if len(data) < ids_at:
+    def _unpack(cls, width: int, rows: int, body: bytes) -> dict[str, Any]:
+        if len(body) < 2 * rows:
             raise ValueError("the masks record is truncated")
-        sizes = np.frombuffer(data, "<u2", rows, sizes_at).astype(np.int64)
-        if len(data) != ids_at + width * int(sizes.sum()) or not sizes.all():
+        sizes = np.frombuffer(body, "<u2", rows).astype(np.int64)
+        if len(body) != 2 * rows + width * int(sizes.sum()) or not sizes.all():
             raise ValueError("the keep-set sizes do not match the masks record's length")
-        ids = np.frombuffer(data[ids_at:], f"<u{width}").astype(np.int64)
-        header = MasksHeader.model_validate_json(data[_PREAMBLE.size : sizes_at])
-        return cls(**dict(header), keep_sets=KeepSets(sizes, ids))
+        return {"keep_sets": KeepSets(sizes, np.frombuffer(body[2 * rows :], f"<u{width}").astype(np.int64))}

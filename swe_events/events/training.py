@@ -17,6 +17,8 @@ class StepSettings(Part):
     max_grad_norm: float
     max_ratio: float
     micro_batch_tokens: int
+    replay_routing: bool = True
+    kl_weight: float = 0
 
 
 class TrainerStarted(Event):
@@ -86,6 +88,10 @@ class Metrics(Part):
     scored_tokens: Count
     """Those the trainer ran. Episodes with zero advantage are left out, unless all have it."""
     mean_keep_set: float
+    rerouted_share: float | None = None
+    """The share of tokens for which the trainer would have chosen other experts in some layer. Null if dense."""
+    reference_kl: float | None = None
+    """KL(trainer, reference) within a token's keep-set, as a mean. Null unless `trainer.kl_weight` is set."""
     train_s: float
 
 

@@ -6,10 +6,12 @@ import orjson
 from pydantic import Field, TypeAdapter, ValidationError
 
 from swe_events.errors import first_problem
+from swe_events.events.attachments import Attachment
 from swe_events.events.envelope import Event
 from swe_events.events.episodes import Assignment, Trajectory
 from swe_events.events.masks import Masks
 from swe_events.events.operations import DeadLetter, EngineStatus
+from swe_events.events.routing import Routing
 from swe_events.events.training import Decision, Step, VersionPublished
 
 JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
@@ -21,18 +23,19 @@ JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
     "status": TypeAdapter(EngineStatus),
     "dead-letters": TypeAdapter(DeadLetter),
 }
-TOPICS = (*JSON_TOPICS, Masks.topic)
+BINARY_TOPICS: dict[str, type[Attachment]] = {"masks": Masks, "routing": Routing}
+TOPICS = (*JSON_TOPICS, *BINARY_TOPICS)
 
 
 def encode(event: Event) -> bytes:
-    return event.to_bytes() if isinstance(event, Masks) else orjson.dumps(event.model_dump(mode="json"))
+    return event.to_bytes() if isinstance(event, Attachment) else orjson.dumps(event.model_dump(mode="json"))
 
 
 def decode(topic: str, value: bytes) -> Event:
     """Raises ValueError, with a one-line reason, for anything but a valid event of this topic."""
     try:
-        if topic == Masks.topic:
-            return Masks.from_bytes(value)
+        if topic in BINARY_TOPICS:
+            return BINARY_TOPICS[topic].from_bytes(value)
         event: Event = JSON_TOPICS[topic].validate_python(orjson.loads(value))
     except ValidationError as error:
         raise ValueError(first_problem(error)) from error
@@ -48,13 +51,12 @@ def headers(event: Event) -> dict[str, str]:
         "ce_source": f"/swe-events/{event.run_id}",
         "ce_type": f"swe-events.{event.topic}.v{event.schema_version}",
         "ce_time": event.time.isoformat(),
-        "content-type": "application/octet-stream" if isinstance(event, Masks) else "application/json",
+        "content-type": "application/octet-stream" if isinstance(event, Attachment) else "application/json",
     }
 
 
 def to_json(event: Event) -> dict[str, Any]:
     """Any event as plain JSON data, binary ones included."""
-    if isinstance(event, Masks):
-        header = event.model_dump(mode="json", exclude={"keep_sets"})
-        return header | {"hash": event.keep_sets.hash, "keep_sets": event.keep_sets.to_lists()}
+    if isinstance(event, Attachment):
+        return event.header() | event.arrays_as_json()
     return event.model_dump(mode="json")

@@ -2,17 +2,18 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
 from swe_events.errors import RunError, one_line
+from swe_events.models.experts import expert_shape
 
 _PATTERNS = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def check_model(name: str) -> None:
-    """Refuse a model that is missing or cannot be trained, fetching no more than its config."""
+def check_model(name: str) -> Path:
+    """Refuse a model that is missing or cannot be trained. Fetches only its config, and returns the folder of that."""
     if Path(name).is_dir():
         config_path = Path(name, "config.json")
         if not config_path.exists() or not any(Path(name).glob("*.safetensors")):
@@ -25,15 +26,18 @@ def check_model(name: str) -> None:
                 f"cannot find the model {name} as a folder or on the Hugging Face hub ({type(error).__name__}); "
                 "check the name, and set HF_TOKEN for a gated model"
             ) from error
+    config = read_config(config_path.parent)
+    expert_shape(config)
+    if config.get("quantization_config"):
+        raise RunError(f"{name} is quantised, and cannot be trained; choose its bf16 original")
+    return config_path.parent
+
+
+def read_config(folder: Path) -> dict[str, Any]:
     try:
-        config = dict(json.loads(config_path.read_text(encoding="utf-8-sig")))
+        return dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError) as error:
-        raise RunError(f"{config_path} is not a valid model config ({one_line(error)})") from error
-    if any(config.get(key) for key in _EXPERT_COUNTS):
-        raise RunError(
-            f"{name} is a mixture of experts ({config.get('model_type')}), whose routing cannot be replayed yet; "
-            "choose a dense model"
-        )
+        raise RunError(f"{folder / 'config.json'} is not a valid model config ({one_line(error)})") from error
 
 
 def fetch_model(name: str) -> Path:
@@ -51,6 +55,6 @@ def companion_files(folder: Path, dtype: str) -> dict[str, bytes]:
     paths = [path for pattern in _PATTERNS if "safetensors" not in pattern for path in folder.glob(pattern)]
     wanted = ("config", "generation_config", "tokenizer", "vocab", "merges", "special_", "added_", "chat_", "spiece")
     files = {path.name: path.read_bytes() for path in paths if path.name.startswith(wanted)}
-    config = json.loads(files["config.json"].decode("utf-8-sig"))
+    config = read_config(folder)
     config.pop("torch_dtype", None)
     return files | {"config.json": json.dumps(config | {"dtype": dtype}, indent=2).encode()}

@@ -1,36 +1,76 @@
 """Loading a causal language model for tree attention, and proving that it still computes the same."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-import transformers
-from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from swe_events.errors import RunError, one_line
+from swe_events.models.experts import expert_shape
 from swe_events.models.prefix_tree import ROOT, PrefixTree
+from swe_events.models.routers import Routers
+from swe_events.models.slices import Slice, published_slices, read_slices
 from swe_events.models.tree_attention import IMPLEMENTATION, forward_trees
-from swe_events.weights.tensors import TensorSpec, Weights
-
-TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def load_policy(folder: Path, device: str = "cpu") -> PreTrainedModel:
     """Computes in fp32, whatever precision the weights are served in."""
-    transformers.logging.disable_progress_bar()
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        for parameter in model.parameters():
-            # An fp32 checkpoint arrives as a map of its file, which may change or go.
-            parameter.data = parameter.data.to(device, copy=True)
-        torch.nn.Module.to(model, device)
-    except Exception as error:
-        raise RunError(f"cannot load the model in {folder} on {device} ({one_line(error)})") from error
-    _switch_to_tree_attention(model.eval())
+    with loading(folder):
+        model = empty_model(folder)
+        allocate(model, choose_device(device))
+        slices = published_slices(model)
+        for name, values in read_all(folder, slices).items():
+            slices[name].tensor.data.view(-1)[slices[name].start : slices[name].stop] = values
+    switch_to_tree_attention(model)
     return model
+
+
+def choose_device(device: str) -> torch.device:
+    return torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
+
+
+@contextmanager
+def loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RunError(f"cannot load the model in {folder} ({one_line(error)})") from error
+
+
+def empty_model(folder: Path) -> PreTrainedModel:
+    """Its parameters have no memory yet. Its buffers, which it may compute itself, do."""
+
+    def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    config = AutoConfig.from_pretrained(folder)
+    with nn.modules.module.register_module_parameter_registration_hook(without_memory):  # type: ignore[arg-type]
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+    if expert_shape(config.to_dict()) and not Routers(model).layers:
+        raise RunError("its routers are unknown to us; use a release of transformers that pyproject.toml allows")
+    model.eval()
+    return model
+
+
+def allocate(module: nn.Module, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps tied parameters tied and buffers as they are."""
+    for parameter in module.parameters():
+        if parameter.is_meta:
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device=device)))
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(device)
+
+
+def read_all(folder: Path, slices: dict[str, Slice]) -> dict[str, Tensor]:
+    found = read_slices(folder, slices)
+    if missing := [name for name in slices if name not in found]:
+        raise RunError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
+    return found
 
 
 def context_length(model: PreTrainedModel) -> int:
@@ -45,30 +85,26 @@ def head_logits(model: PreTrainedModel, hidden: Tensor, rows: Tensor | None = No
     weight, bias = head.weight, head.bias
     if rows is not None:
         weight, bias = weight.index_select(0, rows), None if bias is None else bias.index_select(0, rows)
-    return torch.nn.functional.linear(hidden, weight, bias)
-
-
-def as_weights(tensors: Mapping[str, Tensor]) -> Weights:
-    """The tensors' bits, sharing their memory if they are on the CPU."""
-    names = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-    bits = {}
-    for name, tensor in tensors.items():
-        spec = TensorSpec(name=name, dtype=names[tensor.dtype], shape=tuple(tensor.shape))
-        bits[spec] = tensor.detach().cpu().flatten().view(torch.uint8).numpy().view(spec.bits_dtype)
-    return Weights(bits)
+    if model.config.model_type in ("granite", "granitemoe"):
+        hidden = hidden / model.config.logits_scaling
+    return nn.functional.linear(hidden, weight, bias).float()
 
 
 @torch.no_grad()
-def _switch_to_tree_attention(model: PreTrainedModel) -> None:
-    """Recurrent layers, logit scaling and the like would break invariant 2 silently, so compare with stock."""
-    sequences = [[1, 2, 3], [1, 4, 2]]
-    expected = model(torch.tensor(sequences, device=model.device), use_cache=False).logits
+def switch_to_tree_attention(model: PreTrainedModel) -> None:
+    """Recurrent layers, capped logits and the like would break invariant 2 silently, so compare with stock."""
+    sequences, routers = [[1, 2, 3], [1, 4, 2]], Routers(model)
     tree = PrefixTree()
-    paths = [tree.extend(ROOT, sequence) for sequence in sequences]
+    nodes = [node for sequence in sequences for node in tree.extend(ROOT, sequence)]
+    with routers.routing():
+        expected = model(torch.tensor(sequences, device=model.device), use_cache=False).logits.flatten(0, 1)
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.05 * expected.abs().max().item()
     try:
         model.set_attn_implementation(IMPLEMENTATION)
-        logits = head_logits(model, forward_trees(model, [tree.take_new()]))
-        torch.testing.assert_close(logits[torch.tensor(paths)], expected, rtol=1e-3, atol=1e-3)
+        forced = routers.own_choices()[[nodes.index(node) for node in range(len(tree))]] if routers.layers else None
+        with routers.routing(forced):
+            logits = head_logits(model, forward_trees(model, [tree.take_new()]))
+        torch.testing.assert_close(logits[nodes], expected.float(), rtol=1e-3, atol=tolerance)
     except Exception as error:
         raise RunError(
             f"{type(model).__name__} is not supported: with shared prefixes its output differs "

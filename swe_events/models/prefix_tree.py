@@ -1,6 +1,7 @@
 """Sequences that share a prefix share its nodes, so each distinct prefix is computed once."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -18,30 +19,33 @@ class NewNodes(NamedTuple):
 
 class PrefixTree:
     def __init__(self) -> None:
-        self._nodes: dict[tuple[int, int], int] = {}
+        self._nodes: dict[tuple[int, int, bytes | None], int] = {}
         self._untaken: list[tuple[int, int]] = []
         self._frontier: dict[int, NDArray[np.bool_]] = {ROOT: np.zeros(0, np.bool_)}
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def extend(self, parent: int, tokens: Iterable[int]) -> list[int]:
-        """The node of each token. `parent` is the root, or no older than the last `take_new`."""
+    def extend(self, parent: int, tokens: Sequence[int], routes: Sequence[bytes] = ()) -> list[int]:
+        """The node of each token. `parent` is the root, or no older than the last `take_new`.
+
+        Equal tokens that took different routes through the experts are computed apart.
+        """
         path = []
-        for token in tokens:
-            if (parent, token) not in self._nodes:
+        for token, route in zip_longest(tokens, routes):
+            if (parent, token, route) not in self._nodes:
                 self._untaken.append((parent, token))
-            parent = self._nodes.setdefault((parent, token), len(self._nodes))
+            parent = self._nodes.setdefault((parent, token, route), len(self._nodes))
             path.append(parent)
         return path
 
-    def count_new(self, tokens: list[int]) -> int:
+    def count_new(self, tokens: Sequence[int], routes: Sequence[bytes] = ()) -> int:
         """How many nodes this sequence would add."""
         node = ROOT
-        for shared, token in enumerate(tokens):
-            if (node, token) not in self._nodes:
+        for shared, (token, route) in enumerate(zip_longest(tokens, routes)):
+            if (node, token, route) not in self._nodes:
                 return len(tokens) - shared
-            node = self._nodes[node, token]
+            node = self._nodes[node, token, route]
         return 0
 
     def take_new(self) -> NewNodes:

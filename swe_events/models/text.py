@@ -1,9 +1,9 @@
 """The only place where text and token ids meet."""
 
-import json
 from pathlib import Path
 
 from swe_events.errors import RunError, one_line
+from swe_events.models.hub import read_config
 from swe_events.tasks.task import Task
 
 
@@ -15,7 +15,7 @@ class Tokenizer:
             self._tokenizer = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
             raise RunError(f"cannot load a tokenizer from {folder} ({one_line(error)})") from error
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+        config = read_config(folder)
         self.vocab_size: int = config.get("text_config", config)["vocab_size"]
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

@@ -122,13 +122,13 @@ def _attend(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """query, key, value: [1, heads, nodes, head size]. Returns [1, nodes, heads, head size]."""
-    queries, pairs = query[0].transpose(0, 1), torch.cat([key[0], value[0]]).transpose(0, 1)
+    """query, key, value: [1, heads, nodes, head size]. Returns [1, nodes, heads, value size]."""
+    queries, pairs = query[0].transpose(0, 1), torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=-1)
     if tree_layout.cache:
         pairs = tree_layout.cache.write(module.layer_idx, tree_layout.new_slots, pairs)
     outputs = []
     for bucket in tree_layout.buckets:
-        keys, values = _gather(pairs, bucket.keys).chunk(2, dim=1)
+        keys, values = _gather(pairs, bucket.keys).split([key.shape[-1], value.shape[-1]], dim=-1)
         attended = scaled_dot_product_attention(
             _gather(queries, bucket.queries), keys, values, bucket.mask, scale=scaling, enable_gqa=True
         )

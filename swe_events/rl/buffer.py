@@ -1,4 +1,4 @@
-"""Between the topics and the gradient: joins trajectories with masks, and decides each one's fate.
+"""Between the topics and the gradient: joins trajectories with masks and routing, and decides each one's fate.
 
 The buffer only proposes. Nothing leaves it until the decision is in the log and `settle` is called.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from swe_events.config.settings import TrainerConfig
-from swe_events.events import KeepSets, Masks, Trajectory
+from swe_events.events import ExpertChoices, KeepSets, Masks, Routing, Trajectory
 from swe_events.events.episodes import trajectory_id
 from swe_events.rl.episode import Episode
 
@@ -26,14 +26,23 @@ class Drop(NamedTuple):
 class _Attempt:
     first_seen: float
     trajectories: dict[str, Trajectory] = field(default_factory=dict)
-    keep_sets: dict[str, KeepSets] = field(default_factory=dict)
-    """By hash, so a trajectory can only ever meet the masks it names."""
+    keep_sets: dict[str | None, KeepSets] = field(default_factory=dict)
+    experts: dict[str | None, ExpertChoices] = field(default_factory=dict)
+    """Both by hash, so a trajectory can only ever meet the records it names."""
     record_ids: set[str] = field(default_factory=set)
     checked: bool = False
 
     def episodes(self) -> list[Episode]:
         ordered = sorted(self.trajectories.values(), key=lambda trajectory: trajectory.index)
-        return [Episode(each, self.keep_sets[each.masks_hash]) for each in ordered if each.masks_hash in self.keep_sets]
+        return [
+            Episode(each, self.keep_sets[each.masks_hash], self.experts.get(each.routing_hash))
+            for each in ordered
+            if self.has_arrays_of(each)
+        ]
+
+    def has_arrays_of(self, trajectory: Trajectory) -> bool:
+        has_routing = trajectory.routing_hash is None or trajectory.routing_hash in self.experts
+        return has_routing and trajectory.masks_hash in self.keep_sets
 
 
 class Buffer:
@@ -46,7 +55,7 @@ class Buffer:
         self._first_open = 0
         self._needed_since: dict[int, float] = {}
 
-    def add(self, event: Trajectory | Masks, now: float) -> None:
+    def add(self, event: Trajectory | Masks | Routing, now: float) -> None:
         """Records may come in any order, any number of times."""
         if trajectory_id(event.group, event.attempt, event.index) in self._settled:
             return
@@ -56,6 +65,8 @@ class Buffer:
         attempt.record_ids.add(event.id)
         if isinstance(event, Masks):
             attempt.keep_sets[event.keep_sets.hash] = event.keep_sets
+        elif isinstance(event, Routing):
+            attempt.experts[event.experts.hash] = event.experts
         elif event.id not in attempt.trajectories:
             attempt.trajectories[event.id] = event
             attempt.checked = False
@@ -120,7 +131,7 @@ class Buffer:
             return drop(everyone, "superseded", "its group was already trained or given up")
         if not self._is_complete(attempt):
             if now - attempt.first_seen > self._config.incomplete_timeout_s and group not in self._complete_groups():
-                return drop(everyone, "incomplete", "a trajectory or its masks never came")
+                return drop(everyone, "incomplete", "a trajectory, its masks or its routing never came")
             return None
         failures = {each.id: each.failure for each in attempt.trajectories.values() if each.failure}
         for first in failures.values():
@@ -138,7 +149,7 @@ class Buffer:
 
     def _is_complete(self, attempt: _Attempt) -> bool:
         members = list(attempt.trajectories.values())
-        if not members or any(not each.failure and each.masks_hash not in attempt.keep_sets for each in members):
+        if not members or any(not each.failure and not attempt.has_arrays_of(each) for each in members):
             return False
         expected = (trajectory_id(members[0].group, members[0].attempt, n) for n in range(members[0].group_size))
         return all(each in attempt.trajectories or each in self._settled for each in expected)

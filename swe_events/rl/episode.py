@@ -1,16 +1,29 @@
-"""A trajectory joined with its keep-sets: all the trainer needs to score it as the engine did."""
+"""A trajectory joined with its keep-sets and expert choices: all the trainer needs to score it as the engine did."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from swe_events.events import KeepSets, Trajectory
+from swe_events.events import ExpertChoices, KeepSets, Trajectory
+from swe_events.models.experts import ExpertShape
+
+
+class Limits(NamedTuple):
+    """What the model can take."""
+
+    vocab_size: int
+    context_length: int
+    experts: ExpertShape | None = None
+    routed_layers: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Episode:
     trajectory: Trajectory
     keep_sets: KeepSets
+    experts: ExpertChoices | None = None
 
     def sampled_tokens(self) -> list[int]:
         return [
@@ -24,19 +37,32 @@ class Episode:
         spans = [span for segment in self.trajectory.segments for span in segment.versions]
         return [(span.version, span.end - span.start) for span in spans if span.end > span.start]
 
-    def fault(self, vocab_size: int, context_length: int) -> str | None:
+    def fault(self, limits: Limits) -> str | None:
         """Why a record that is well-formed still cannot be trained on."""
         sampled, sizes, kept = self.sampled_tokens(), self.keep_sets.sizes, self.keep_sets.ids
         sequences = [segment.token_ids for segment in self.trajectory.segments]
         if self.trajectory.sampling.temperature < 0.01:
             return "it was decoded greedily"
-        if max(map(len, sequences), default=0) > context_length:
-            return f"it is longer than the model's context of {context_length}"
-        if max([kept.max(initial=0), *map(max, sequences)]) >= vocab_size:
-            return f"it has a token id outside the vocabulary of {vocab_size}"
+        if max(map(len, sequences), default=0) > limits.context_length:
+            return f"it is longer than the model's context of {limits.context_length}"
+        if max([kept.max(initial=0), *map(max, sequences)]) >= limits.vocab_size:
+            return f"it has a token id outside the vocabulary of {limits.vocab_size}"
         if len(sampled) != len(sizes):
             return f"it has {len(sampled)} sampled tokens but {len(sizes)} keep-sets"
         rows = np.repeat(np.arange(len(sizes)), sizes)
         if not np.array_equal(rows[kept == np.repeat(sampled, sizes)], np.arange(len(sizes))):
             return "a sampled token is not in its keep-set exactly once"
+        return self._routing_fault(limits, inputs=sum(len(sequence) - 1 for sequence in sequences))
+
+    def _routing_fault(self, limits: Limits, inputs: int) -> str | None:
+        if not limits.experts:
+            return "it has expert choices, but the model is dense" if self.experts else None
+        if not self.experts:
+            return "it has no expert choices"
+        expected = (inputs, limits.experts.layers, limits.experts.per_token)
+        if self.experts.ids.shape != expected:
+            return f"its expert choices have the shape {self.experts.ids.shape}, not {expected}"
+        chosen = np.sort(self.experts.ids[:, list(limits.routed_layers)])
+        if chosen.max(initial=0) >= limits.experts.per_layer or (chosen[..., 1:] == chosen[..., :-1]).any():
+            return "a token names an expert twice, or one that does not exist"
         return None

@@ -25,3 +25,12 @@ def truncated_importance_loss(
 def kl_mismatch(log_ratios: Tensor) -> Tensor:
     """Estimates KL(engine, trainer) from the engine's samples. Unlike the mean log-ratio, it is never negative."""
     return (log_ratios.expm1() - log_ratios).mean()
+
+
+def kept_kl(kept_logits: Tensor, reference_logits: Tensor) -> Tensor:
+    """KL(trainer, reference) at each token, exact within its keep-set. Both: [tokens, keep], padded with -inf.
+
+    Against the reference's whole distribution it would be larger by a constant, and have the same gradient.
+    """
+    log_probs, padding = kept_logits.log_softmax(-1), kept_logits.isinf()
+    return (log_probs.exp() * (log_probs - reference_logits.log_softmax(-1)).masked_fill(padding, 0)).sum(-1)

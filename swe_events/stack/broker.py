@@ -59,7 +59,7 @@ async def start_broker(folder: Path, maven_mirror: str | None, say: Say) -> Asyn
     process = Child("broker", [*command, "kafka.Kafka", properties], folder / "logs" / "kafka.log", cwd=home)
     try:
         broker = Broker(f"127.0.0.1:{port}", process)
-        await _wait_until_serving(broker)
+        await wait_until_serving(broker)
         yield broker
     finally:
         await process.stop(grace_s=15)
@@ -74,7 +74,7 @@ async def _format(java: list[str], properties: Path) -> None:
         raise RunError(f"Kafka could not format {properties.parent} ({complaint}); check the disk and Java")
 
 
-async def _wait_until_serving(broker: Broker) -> None:
+async def wait_until_serving(broker: Broker) -> None:
     with anyio.move_on_after(START_TIMEOUT_S):
         while broker.process.exit_code is None:
             try:

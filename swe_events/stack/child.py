@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 import orjson
@@ -39,18 +40,29 @@ class Child:
     def restart(self) -> None:
         """After a death. Raises with the cause if another try is pointless."""
         self._restarts = [*(at for at in self._restarts if time.monotonic() - at < RESTART_WINDOW_S), time.monotonic()]
-        if self.exit_code == REFUSED_EXIT_CODE or len(self._restarts) > MAX_RESTARTS:
+        if (
+            self.exit_code == REFUSED_EXIT_CODE
+            or self._last_words().get("refused")
+            or len(self._restarts) > MAX_RESTARTS
+        ):
             raise self.failure()
         self._start()
 
     def failure(self) -> RunError:
+        if cause := self._last_words().get("cause"):
+            return RunError(f"the {self.name} stopped: {cause}")
+        return RunError(f"the {self.name} stopped with exit code {self.exit_code}; see {self._log}")
+
+    def _last_words(self) -> dict[str, Any]:
+        """A refusal, if there is one. Under `torchrun`, it is followed by the other ranks' complaints."""
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, self._log.stat().st_size - (1 << 16)))
             lines = log.read().splitlines()
+        stops = []
         for line in reversed(lines):
-            with suppress(orjson.JSONDecodeError, KeyError, TypeError):
-                return RunError(f"the {self.name} stopped: {orjson.loads(line)['cause']}")
-        return RunError(f"the {self.name} stopped with exit code {self.exit_code}; see {self._log}")
+            with suppress(orjson.JSONDecodeError, TypeError, ValueError):
+                stops += [entry] if "cause" in (entry := dict(orjson.loads(line))) else []
+        return max(stops, key=lambda entry: bool(entry.get("refused")), default={})
 
     def ask_to_stop(self) -> None:
         self._process.terminate()

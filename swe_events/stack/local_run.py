@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -17,8 +18,9 @@ from swe_events.config import Config
 from swe_events.config.loading import Settings
 from swe_events.events import Dropped, EngineStatus, Step
 from swe_events.models.hub import check_model, fetch_model
-from swe_events.stack import progress
+from swe_events.stack import launches, progress
 from swe_events.stack.broker import Broker
+from swe_events.stack.devices import check_devices
 from swe_events.stack.downloads import Say
 from swe_events.stack.run_folder import RunFolder
 from swe_events.stack.supervisor import Supervisor, live_config, supervise
@@ -34,12 +36,12 @@ _DROPS_SHOWN = 3
 async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str, Any]:
     """Returns the final step and version, and the evaluations before and after."""
     config, changes = folder.resolve_config(given)
-    tasks = await _check_before_downloads(config)
+    tasks = await _check_before_downloads(config, say)
     with folder.claim():
         for change in changes:
             say(f"Config changed, {change}")
         say(f"Model {config.model.name}; {len(tasks.train)} training tasks, {len(tasks.held_out)} held out")
-        await anyio.to_thread.run_sync(fetch_model, config.model.name, abandon_on_cancel=True)
+        model = await anyio.to_thread.run_sync(fetch_model, config.model.name, abandon_on_cancel=True)
         async with _broker(folder, config, say) as broker:
             live = live_config(config, broker)
             async with join_run(live, "run") as bus:
@@ -47,17 +49,18 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str,
                 say(f"Kafka at {live.kafka.bootstrap_servers}, topics {bus.topic_name('*')}")
                 say(f"Logs in {folder.path / 'logs'}")
                 async with supervise(folder, live, broker, say) as services:
-                    return await _train(live, tasks, bus, services, say)
+                    return await _train(live, folder, model, tasks, bus, services, say)
 
 
-async def _check_before_downloads(config: Config) -> TaskSet:
+async def _check_before_downloads(config: Config, say: Say) -> TaskSet:
     tasks = load_tasks(config.tasks)
     open_store(config).check()
     async with open_grader(config):
         pass
     if config.kafka.bootstrap_servers:
         await check_reachable(config.kafka)
-    await anyio.to_thread.run_sync(check_model, config.model.name, abandon_on_cancel=True)
+    described_in = await anyio.to_thread.run_sync(check_model, config.model.name, abandon_on_cancel=True)
+    await anyio.to_thread.run_sync(check_devices, config, described_in, say, abandon_on_cancel=True)
     return tasks
 
 
@@ -70,14 +73,17 @@ async def _broker(folder: RunFolder, config: Config, say: Say) -> AsyncIterator[
             yield broker
 
 
-async def _train(config: Config, tasks: TaskSet, bus: Bus, services: Supervisor, say: Say) -> dict[str, Any]:
+async def _train(
+    config: Config, folder: RunFolder, model: Path, tasks: TaskSet, bus: Bus, services: Supervisor, say: Say
+) -> dict[str, Any]:
     served: dict[str, int | None] = {}
     async with bus.read("status", from_end=True) as statuses:
-        services.start("trainer", "controller", "rollout", *([] if config.engine.urls else ["engine"]))
+        services.start(launches.trainer(config, folder), *launches.engines(config, folder, model))
+        services.start(launches.service("controller", folder), launches.service("rollout", folder))
         # Until this controller has loaded them, engines may hold another run's weights under any label.
         await _wait_for_engines(statuses, served, 0)
         before = await _evaluate(config, tasks, bus, 0, say)
-        services.start("feeder")
+        services.start(launches.service("feeder", folder))
         await _show_steps(config, bus, say)
         await services.wait_for_exit("trainer")
         final = read_manifest(bus.store)

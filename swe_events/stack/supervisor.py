@@ -1,7 +1,6 @@
 """Starting the services of one run, restarting those that die, and stopping them in order."""
 
 import os
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -9,11 +8,11 @@ import anyio
 
 from swe_events.config import Config
 from swe_events.config.loading import to_toml, with_settings
-from swe_events.errors import SUPERVISED
 from swe_events.files import write_text
-from swe_events.stack.broker import Broker
+from swe_events.stack.broker import Broker, wait_until_serving
 from swe_events.stack.child import Child, free_ports
 from swe_events.stack.downloads import Say
+from swe_events.stack.launches import Launch
 from swe_events.stack.run_folder import RunFolder
 
 TRAINER_GRACE_S = 120
@@ -27,18 +26,10 @@ class Supervisor:
         self._say = say
         self._services: dict[str, Child] = {}
 
-    def start(self, *services: str) -> None:
-        environment = {
-            SUPERVISED: "1",
-            "TMPDIR": str(self._folder.scratch),
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "TOKENIZERS_PARALLELISM": "false",
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+    def start(self, *launches: Launch) -> None:
         self._folder.scratch.mkdir(exist_ok=True)
-        for name in services:
-            command = [sys.executable, "-P", "-m", "swe_events", name, str(self._folder.live_config_file.resolve())]
-            self._services[name] = Child(name, command, self._folder.path / "logs" / f"{name}.jsonl", environment)
+        for name, command, environment, log in launches:
+            self._services[name] = Child(name, command, self._folder.path / "logs" / log, environment)
 
     async def wait_for_exit(self, name: str) -> None:
         while self._services[name].exit_code != 0:
@@ -46,11 +37,18 @@ class Supervisor:
 
     async def watch(self, broker: Broker | None) -> None:
         while True:
-            for child in [*self._services.values(), *([broker.process] if broker else [])]:
-                if (code := child.exit_code) is not None and (child.name, code) != ("trainer", 0):
-                    child.restart()
-                    self._say(f"The {child.name} stopped with exit code {code}, and was started again")
+            if broker and broker.process.exit_code is not None:
+                self._restart(broker.process)
+                await wait_until_serving(broker)
+            for child in self._services.values():
+                if child.exit_code is not None and (child.name, child.exit_code) != ("trainer", 0):
+                    self._restart(child)
             await anyio.sleep(0.2)
+
+    def _restart(self, child: Child) -> None:
+        code = child.exit_code
+        child.restart()
+        self._say(f"The {child.name} stopped with exit code {code}, and was started again")
 
     async def stop(self) -> None:
         for child in self._services.values():
@@ -77,12 +75,16 @@ def live_config(config: Config, broker: Broker | None) -> Config:
     """The config with what is chosen anew at each start: addresses, and each role's share of the cores."""
     cores = len(os.sched_getaffinity(0))
     engine_cores = 0 if config.engine.urls else cores // 2
+    port, *sglang_ports = free_ports(1 + len(config.devices.engines))
+    engine_share = engine_cores // max(1, sum(map(len, config.devices.engines)))
+    trainer_share = (cores - engine_cores) // max(1, len(config.devices.trainer))
     return with_settings(
         config,
         {
             "kafka.bootstrap_servers": broker.address if broker else config.kafka.bootstrap_servers,
-            "engine.port": config.engine.port or free_ports(1)[0],
-            "engine.threads": config.engine.threads or max(1, engine_cores),
-            "trainer.threads": config.trainer.threads or cores - engine_cores,
+            "engine.port": config.engine.port or port,
+            "engine.urls": config.engine.urls or [f"http://127.0.0.1:{each}" for each in sglang_ports],
+            "engine.threads": config.engine.threads or max(1, engine_share),
+            "trainer.threads": config.trainer.threads or max(1, trainer_share),
         },
     )

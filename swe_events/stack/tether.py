@@ -10,7 +10,12 @@ import sys
 
 PR_SET_PDEATHSIG = 1
 
-if __name__ == "__main__":
+
+def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    die_with_parent()
     if os.getppid() == int(sys.argv[1]):
-        os.execv(sys.argv[2], sys.argv[2:])
+        os.execvp(sys.argv[2], sys.argv[2:])

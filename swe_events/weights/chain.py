@@ -1,6 +1,7 @@
 """Reading the chain of versions: which exist, how to get from one to another, and applying each link."""
 
 import shutil
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -9,10 +10,11 @@ from pydantic import BaseModel
 from swe_events.errors import RunError
 from swe_events.store import MissingObject, Store
 from swe_events.store.documents import read_document
-from swe_events.weights.frames import Applied, Frame, apply_frames, parse_frames
+from swe_events.weights.frames import Applied, Frame, apply_frame, apply_frames, parse_frames
 from swe_events.weights.manifest import SHARD_MAGIC, Blob, Manifest, Shard, Snapshot, manifest_key
+from swe_events.weights.share import Share
 from swe_events.weights.tensor_file import WEIGHTS_FILE, create_tensor_file
-from swe_events.weights.tensors import BadWeights, Weights, combine_digests
+from swe_events.weights.tensors import BadWeights, Weights, chunks_of, combine_digests
 
 Fetch = Callable[[Blob], bytes]
 """Returns an object's bytes, verified."""
@@ -96,18 +98,27 @@ def apply_shards(
     shards: list[Shard],
     fetch: Fetch,
     target: Weights,
-    on_chunk: Callable[[Applied], None] = lambda _: None,
+    on_chunk: Callable[[Applied], None] | None = None,
 ) -> None:
     """Turn `target` into the manifest's version, in place, and verify every bit of the result."""
     digests = []
-    for applied in apply_frames(_frames(shards, fetch), target, f"version {manifest.version}", None):
+    frames = _frames(shards, fetch)
+    for applied in apply_frames(frames, target, f"version {manifest.version}", None, locate=on_chunk is not None):
         digests.append(applied.digest)
-        on_chunk(applied)
+        if on_chunk:
+            on_chunk(applied)
     if combine_digests(target.specs, digests) != manifest.checksum:
         raise BadWeights(f"version {manifest.version} is corrupt: its weights do not match its checksum")
 
 
-def write_files(snapshot: Snapshot, fetch: Fetch, folder: Path) -> None:
+def write_companion_files(store: Store, folder: Path) -> None:
+    """The run's config and tokenizer."""
+    snapshot = read_manifest(store, 0).snapshot
+    assert snapshot
+    _write_files(snapshot, fetch_from(store), folder)
+
+
+def _write_files(snapshot: Snapshot, fetch: Fetch, folder: Path) -> None:
     for name, blob in snapshot.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(fetch(blob))
@@ -121,7 +132,7 @@ def load_snapshot(manifest: Manifest, fetch: Fetch, folder: Path) -> Weights:
     (folder / WEIGHTS_FILE).unlink(missing_ok=True)
     if (size := sum(spec.size for spec in manifest.snapshot.tensors)) > (free := shutil.disk_usage(folder).free):
         raise BadWeights(f"version {manifest.version} claims a size of {size:,} bytes, but {folder} has {free:,} free")
-    write_files(manifest.snapshot, fetch, folder)
+    _write_files(manifest.snapshot, fetch, folder)
     weights = create_tensor_file(folder / WEIGHTS_FILE, manifest.snapshot.tensors)
     apply_shards(manifest, manifest.snapshot.shards, fetch, weights)
     return weights
@@ -137,6 +148,22 @@ def write_version(store: Store, version: int, folder: Path) -> Weights:
         apply_shards(manifest, manifest.delta.shards, fetch_from(store), weights)
         current = manifest
     return weights
+
+
+def read_share(store: Store, version: int, share: Share) -> None:
+    """Rebuild some chunks of any version, from only the shards that hold them."""
+    everything, wanted = [chunk for spec in share.specs for chunk in chunks_of(spec)], set(share.chunks)
+    starts = [(chunk.spec.name, chunk.start) for chunk in everything]
+    for link in path_to(store, version):
+        source, snapshot = f"version {link.manifest.version}", link.manifest.snapshot
+        if snapshot and snapshot.tensors != share.specs:
+            raise BadWeights(f"{source} has other tensors than this model; was it published by another trainer?")
+        for shard in (blob for blob in link.blobs() if isinstance(blob, Shard)):
+            chunks = everything[bisect_left(starts, shard.start) : bisect_left(starts, shard.stop)]
+            if not wanted.isdisjoint(chunks):
+                for chunk, frame in zip(chunks, _frames([shard], fetch_from(store)), strict=True):
+                    if chunk in wanted:
+                        apply_frame(frame, chunk, share[chunk], source, locate=False)
 
 
 def _was_removed(store: Store, link: Link) -> bool:

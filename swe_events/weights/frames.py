@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from swe_events.weights import codecs
 from swe_events.weights.codecs import Codec, Positions
+from swe_events.weights.share import Share
 from swe_events.weights.tensors import MAX_CHUNK_BYTES, BadWeights, Bits, Chunk, Weights, digest, in_parallel
 
 _CHECK_BYTES = 4
@@ -42,7 +43,9 @@ def encode_frame(base: Bits | None, new: Bits, dtype: str, codec: Codec) -> tupl
     return result, bytes([used.tag]) + result[:_CHECK_BYTES] + _varint(len(payload)) + payload
 
 
-def encode_frames(base: Weights | None, new: Weights, codec: Codec, threads: int | None) -> Iterator[Encoded]:
+def encode_frames(
+    base: Weights | Share | None, new: Weights | Share, codec: Codec, threads: int | None
+) -> Iterator[Encoded]:
     """With no base, the frames are a snapshot."""
 
     def encode(chunk: Chunk) -> Encoded:

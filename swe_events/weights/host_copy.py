@@ -1,12 +1,11 @@
 """The copy of the weights that lies beside an engine. Deltas are verified here, before any pause."""
 
 import shutil
-from functools import partial
 from pathlib import Path
 
 from swe_events.weights.chain import Fetch, apply_shards, check_follows, load_snapshot
 from swe_events.weights.manifest import Manifest
-from swe_events.weights.patch import Patches, append_to_patch, begin_patch, end_patch
+from swe_events.weights.patch import Patches, append_change, begin_patch, end_patch
 from swe_events.weights.tensors import BadWeights, Weights
 
 
@@ -42,8 +41,13 @@ class HostCopy:
         self.manifest = None
         with path.open("wb") as file:
             begin_patch(file)
-            record = partial(append_to_patch, file, self.weights)
-            apply_shards(manifest, manifest.delta.shards, fetch, self.weights, record)
+            apply_shards(
+                manifest,
+                manifest.delta.shards,
+                fetch,
+                self.weights,
+                lambda applied: append_change(file, self.weights, applied.chunk, applied.changed),
+            )
             end_patch(file)
         self.manifest, self._patches[manifest.version] = manifest, path
 

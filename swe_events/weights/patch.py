@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from swe_events.weights.codecs import Positions
-from swe_events.weights.frames import Applied
-from swe_events.weights.tensors import DTYPE_BITS, BadWeights, Bits, Weights
+from swe_events.weights.tensors import DTYPE_BITS, BadWeights, Bits, Chunk, Weights
 
 PATCH_HANDLER = "swe_events_patch"
-"""The name under which an engine takes patches at `/plugin_weight_update`."""
+"""The name under which the local engine takes patches at `/plugin_weight_update`."""
+RANK_PATCH_HANDLER = "swe_events_rank_patch"
+"""The same for our plugin in SGLang."""
 
 _MAGIC = b"SEWP\x01\0\0\0"
 _ENTRY = struct.Struct("<16sQIH?x")
@@ -26,9 +27,10 @@ _DENSE_SHARE = 0.25
 
 
 class Patches(BaseModel):
-    """What an engine is told: the files to apply in order, and the version that they follow."""
+    """What an engine is told: the files, and the version that they follow."""
 
     paths: list[Path]
+    """The local engine applies them in order. In SGLang, each tensor-parallel rank takes one."""
     base_version: str
 
 
@@ -36,26 +38,34 @@ class Write(NamedTuple):
     tensor: str
     dtype: str
     start: int
-    positions: Positions | None
+    positions: NDArray[np.uint32] | None
     """Counted from `start`. None if the values follow one another."""
     values: Bits
+
+    @property
+    def stop(self) -> int:
+        """Past the last element written."""
+        return self.start + (len(self.values) if self.positions is None else int(self.positions.max()) + 1)
 
 
 def begin_patch(file: BinaryIO) -> None:
     file.write(_MAGIC)
 
 
-def append_to_patch(file: BinaryIO, weights: Weights, applied: Applied) -> None:
-    chunk, positions, bits = applied.chunk, applied.changed, weights[applied.chunk]
-    if positions is not None and len(positions) > _DENSE_SHARE * len(bits):
-        positions = None
-    values = bits if positions is None else bits[positions]
-    if len(values):
-        name = chunk.spec.name.encode()
-        file.write(_ENTRY.pack(chunk.spec.dtype.encode(), chunk.start, len(values), len(name), positions is None))
-        for part in (memoryview(name), memoryview(b"") if positions is None else positions.data, values.data):
-            file.write(part)
-            file.write(bytes(-part.nbytes % 8))
+def append_change(file: BinaryIO, weights: Weights, chunk: Chunk, changed: NDArray[np.uint32] | None) -> None:
+    """`changed` is None if any element may have."""
+    bits = weights[chunk]
+    positions = None if changed is None or len(changed) > _DENSE_SHARE * len(bits) else changed
+    if len(values := bits if positions is None else bits[positions]):
+        append_write(file, Write(chunk.spec.name, chunk.spec.dtype, chunk.start, positions, values))
+
+
+def append_write(file: BinaryIO, write: Write) -> None:
+    name, positions = write.tensor.encode(), write.positions
+    file.write(_ENTRY.pack(write.dtype.encode(), write.start, len(write.values), len(name), positions is None))
+    for part in (memoryview(name), memoryview(b"") if positions is None else positions.data, write.values.data):
+        file.write(part)
+        file.write(bytes(-part.nbytes % 8))
 
 
 def end_patch(file: BinaryIO) -> None:

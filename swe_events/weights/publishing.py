@@ -1,7 +1,9 @@
 """Writing a version: shards first, the manifest last, and only if no other trainer got there first."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
 
 from swe_events.errors import RunError
 from swe_events.store import Store
@@ -9,7 +11,10 @@ from swe_events.weights import codecs
 from swe_events.weights.chain import read_manifest
 from swe_events.weights.frames import Encoded, encode_frames
 from swe_events.weights.manifest import SHARD_MAGIC, Delta, Manifest, Shard, Snapshot, manifest_key, put_blob
+from swe_events.weights.share import Alone, Peers, Share
 from swe_events.weights.tensors import Weights, combine_digests
+
+_SHARDS = TypeAdapter(list[Shard])
 
 
 class Fenced(RunError):
@@ -18,14 +23,17 @@ class Fenced(RunError):
 
 @dataclass(frozen=True)
 class Publisher:
+    """Each of `peers` makes the same calls, with its own share of the weights."""
+
     store: Store
     run_id: str
     snapshot_every: int = 100
     codec: codecs.Codec = codecs.STEPS
     shard_bytes: int = 16 << 20
     threads: int | None = None
+    peers: Peers = field(default_factory=Alone)
 
-    def publish_first(self, weights: Weights, files: dict[str, bytes]) -> Manifest:
+    def publish_first(self, weights: Weights | Share, files: dict[str, bytes]) -> Manifest:
         blobs = {name: put_blob(self.store, "files", data) for name, data in sorted(files.items())}
         shards, checksum = self._put_shards("snapshots", 0, None, weights)
         snapshot = Snapshot(tensors=weights.specs, shards=shards, files=blobs)
@@ -33,7 +41,7 @@ class Publisher:
             Manifest(run_id=self.run_id, version=0, step=0, checksum=checksum, delta=None, snapshot=snapshot)
         )
 
-    def publish_next(self, previous: Manifest, base: Weights, weights: Weights, step: int) -> Manifest:
+    def publish_next(self, previous: Manifest, base: Weights | Share, weights: Weights | Share, step: int) -> Manifest:
         """`base` holds the weights of `previous`."""
         version, snapshot = previous.version + 1, None
         shards, checksum = self._put_shards("deltas", version, base, weights)
@@ -47,7 +55,8 @@ class Publisher:
         )
 
     def _commit(self, manifest: Manifest) -> Manifest:
-        if self.store.put_if_absent(manifest_key(manifest.version), manifest.to_bytes()):
+        won = self.peers.rank == 0 and self.store.put_if_absent(manifest_key(manifest.version), manifest.to_bytes())
+        if any(self.peers.gather(b"won" if won else b"")):
             return manifest
         rival = read_manifest(self.store, manifest.version)
         if rival.checksum != manifest.checksum:
@@ -57,7 +66,9 @@ class Publisher:
             )
         return rival
 
-    def _put_shards(self, kind: str, version: int, base: Weights | None, new: Weights) -> tuple[list[Shard], str]:
+    def _put_shards(
+        self, kind: str, version: int, base: Weights | Share | None, new: Weights | Share
+    ) -> tuple[list[Shard], str]:
         codec = self.codec if base else codecs.PLANES
         shards, digests = [], []
         for run in _runs_of(encode_frames(base, new, codec, self.threads), self.shard_bytes):
@@ -68,7 +79,10 @@ class Publisher:
             start, stop = (first.spec.name, first.start), (last.spec.name, last.stop)
             shards.append(Shard(**dict(blob), codec=codec.name, start=start, stop=stop))
             digests += [encoded.digest for encoded in run]
-        return shards, combine_digests(new.specs, digests)
+        everyones = [
+            shard for each in self.peers.gather(_SHARDS.dump_json(shards)) for shard in _SHARDS.validate_json(each)
+        ]
+        return everyones, combine_digests(new.specs, self.peers.gather(b"".join(digests)))
 
 
 def _runs_of(frames: Iterable[Encoded], shard_bytes: int) -> Iterator[list[Encoded]]:

@@ -8,26 +8,23 @@ from swe_events.agents.assembly import agent_with_own_engine
 from swe_events.agents.evaluation import wilson_interval
 from swe_events.agents.single_turn import SingleTurnAgent
 from swe_events.config import Config
-from swe_events.engines.client import connect_engines
-from swe_events.engines.fleet import Fleet
-from swe_events.errors import RunError
+from swe_events.engines.fleet import open_fleet
 from swe_events.events import Sampling, wire
 from swe_events.models.hub import fetch_model
 from swe_events.models.policy import load_policy
-from swe_events.models.text import Tokenizer
-from swe_events.rl.learner import Learner
-from swe_events.rl.packing import pack, score
+from swe_events.rl.objective import replayed_log_probs
+from swe_events.rl.packing import kept_logits, pack
 from swe_events.stack.child import free_ports
 from swe_events.tasks.builtin import builtin_tasks
 from swe_events.tasks.rewards import open_grader
-from swe_events.tasks.task import Task
-from tests.builders import SAMPLING, STEP_SETTINGS, assignment
+from tests.builders import STEP_SETTINGS, assignment
 from tests.harness import join, served_engine
+from tests.learning import load_learner
+from tests.mixtures import RAMBLE
 from tests.tiny import WORDS
 
 pytestmark = pytest.mark.anyio
 
-RAMBLE = Task(id="ramble", prompt="#ab\ndef f(x):\n    return", tests=["assert f(7) == 7"], stop=[])
 SETTINGS = [(0.7, 0.9), (0.7, 1), (1, 0.9), (1, 1), (0.6, 0.8)]
 
 
@@ -44,10 +41,10 @@ async def test_trainer_sees_the_sampled_ids_even_where_the_tokenizer_would_merge
     [episode, *_] = [
         each for each in episodes if pair in zip(each.sampled_tokens(), each.sampled_tokens()[1:], strict=False)
     ]
-    assert agent.tokenizer.encode(agent.tokenizer.decode(list(pair))) == [WORDS.index(" fg")]
+    assert agent.fleet.tokenizer.encode(agent.fleet.tokenizer.decode(list(pair))) == [WORDS.index(" fg")]
     [micro] = pack([episode], [1], 512)
     assert micro.tokens == episode.sampled_tokens()
-    assert micro.trees[0].take_new().tokens == (agent.tokenizer.prompt_ids(RAMBLE) + micro.tokens)[:-1]
+    assert micro.trees[0].take_new().tokens == (agent.fleet.tokenizer.prompt_ids(RAMBLE) + micro.tokens)[:-1]
 
 
 @pytest.mark.parametrize("pretrained", [False, True], ids=["tiny", "SmolLM2"])
@@ -60,7 +57,12 @@ async def test_engine_and_trainer_agree_at_zero_staleness(make_config, other_mod
             episodes = await sample(agent, task, 6, temperature=temperature, top_p=top_p)
             [micro] = pack(episodes, [1] * len(episodes), 4096)
             with torch.no_grad():
-                gap = (score(model, micro) - torch.tensor(micro.engine_log_probs)).abs().max().item()
+                gap = (
+                    (replayed_log_probs(*kept_logits(micro, model)) - torch.tensor(micro.engine_log_probs))
+                    .abs()
+                    .max()
+                    .item()
+                )
             print(f"temperature {temperature}, top-p {top_p}: largest gap {gap:.1e}")
             assert gap < 1e-4
             assert min(micro.engine_log_probs) < -0.5
@@ -72,7 +74,7 @@ async def test_empty_and_cut_off_completions_are_scored_and_trained(make_config,
     assert any(each.trajectory.completion == "" for each in episodes)
     assert {each.trajectory.reward for each in episodes if each.trajectory.finish_reason == "length"} == {0}
     assert all(each.trajectory.failure is None for each in episodes)
-    metrics, _ = Learner(load_policy(other_model), torch.bfloat16).step(episodes, STEP_SETTINGS, {0: 0})
+    metrics, _ = load_learner(other_model).step(episodes, STEP_SETTINGS, {0: 0})
     assert metrics.max_log_ratio < 1e-4
 
 
@@ -87,14 +89,12 @@ async def test_episode_is_sampled_again_when_its_engine_goes_away(make_config, t
     config, events = make_config(f"engine.port={free_ports(1)[0]}"), []
     async with (
         open_grader(config) as grader,
-        connect_engines(config.engine.addresses, 60) as engines,
+        open_fleet(config, tiny_model) as fleet,
         anyio.create_task_group() as tasks,
     ):
 
         async def play():
-            events.extend(
-                await SingleTurnAgent(Fleet(engines, 60), Tokenizer(tiny_model), grader).attempt(assignment(0))
-            )
+            events.extend(await SingleTurnAgent(fleet, grader).attempt(assignment(0)))
 
         async with served_engine(config, tiny_model, "0") as (first, _):
             await first.pause()
@@ -104,12 +104,6 @@ async def test_episode_is_sampled_again_when_its_engine_goes_away(make_config, t
             while not events:
                 await anyio.sleep(0.05)
     assert [(each.trajectory.failure, each.tokens_by_version()[0][0]) for each in join(events)] == [(None, 1)] * 2
-
-
-async def test_engine_without_a_published_version_takes_no_traffic(make_config, tiny_model):
-    async with served_engine(make_config(), tiny_model, "default") as (engine, _):
-        with pytest.raises(RunError, match="check that the engine and its controller are running"):
-            await Fleet([engine], 0.3).generate([1], [SAMPLING], [], 0)
 
 
 def test_interval_matches_the_published_wilson_example():

@@ -13,7 +13,7 @@ from swe_events.bus import join_run
 from swe_events.consumers import controller
 from swe_events.stack.broker import start_broker
 from swe_events.stack.child import free_ports
-from tests.harness import COMMAND, eventually, running, served_engine, wait_for_event
+from tests.harness import COMMAND, checksums, eventually, running, served_engine, wait_for_event
 from tests.link import Link
 from tests.versions import Versions
 
@@ -26,7 +26,7 @@ async def assert_reach(engines, versions, version):
         with anyio.fail_after(60):
             while await engine.version() != version:
                 await anyio.sleep(0.05)
-        assert await engine.checksums() == expected
+        assert await checksums(engine) == expected
 
 
 async def test_cluster_reads_the_store_once_and_outlives_dead_and_frozen_nodes(

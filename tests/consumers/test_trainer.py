@@ -29,7 +29,7 @@ async def deliver(config, groups, **options):
 
 async def outcome(config):
     async with join_run(config, "test") as bus:
-        checkpoint = checkpoints.latest(bus.store)
+        checkpoint = checkpoints.read(bus.store, checkpoints.steps(bus.store)[-1])
         return {
             "steps": [(step.step, step.trajectory_ids) for step in await bus.history("steps")],
             "versions": [(event.version, event.checksum) for event in await bus.history("weights")],
@@ -96,7 +96,7 @@ async def test_trainer_stopped_with_half_a_batch_read_resumes_from_its_checkpoin
     async with join_run(config, "test") as bus:
         async with running(trainer.serve, config):
             await wait_for_event(bus, "steps", step=2)
-        checkpoint = checkpoints.latest(bus.store)
+        checkpoint = checkpoints.read(bus.store, checkpoints.steps(bus.store)[-1])
     assert (checkpoint.step, {each.id for each in checkpoint.positions}) == (2, {"4-a-0", "4-a-0.masks"})
     await deliver(config, range(5, 8))
     await trainer.serve(config)

@@ -3,12 +3,13 @@ import hashlib
 import anyio
 import pytest
 
-from swe_events.engines.client import EngineRefused
+from swe_events.engines.faults import EngineRefused
 from swe_events.engines.updating import EngineUpdater
 from swe_events.store import open_store
 from swe_events.weights.chain import fetch_from
 from swe_events.weights.host_copy import HostCopy
-from tests.harness import served_engine
+from swe_events.weights.patch import PATCH_HANDLER
+from tests.harness import checksums, served_engine
 from tests.versions import Versions
 
 pytestmark = pytest.mark.anyio
@@ -20,7 +21,7 @@ class Rig:
         self.versions = Versions(open_store(config), model)
         self.copy = HostCopy(folder)
         self.copy.load_snapshot(self.versions.manifests[0], self.fetch)
-        self.engine, self.http, self.updater = engine, http, EngineUpdater(engine)
+        self.engine, self.http, self.updater = engine, http, EngineUpdater(engine, config.controller)
 
     def stage(self, share=0.05):
         self.copy.stage_delta(self.versions.publish(share=share), self.fetch)
@@ -30,7 +31,7 @@ class Rig:
         expected = {
             name: hashlib.sha256(bits).hexdigest() for name, bits in self.versions.weights[version].bits.items()
         }
-        assert (await self.engine.version(), await self.engine.checksums()) == (version, expected)
+        assert (await self.engine.version(), await checksums(self.engine)) == (version, expected)
 
 
 @pytest.fixture(params=["false", "true"], ids=["in-place", "spare"])
@@ -42,13 +43,7 @@ async def rig(request, make_config, tiny_model, other_model, tmp_path):
         yield rig
 
 
-@pytest.mark.parametrize("announced", [True, False], ids=["staged-first", "paused-like-sglang"])
-async def test_sparse_dense_and_empty_patches_are_exact_and_spare_a_request_in_flight(rig, monkeypatch, announced):
-    async def begin_without_patches(_):
-        return (await rig.http.post("/begin_weight_update", json={})).json().get("needs_pause", True)
-
-    if not announced:
-        monkeypatch.setattr(rig.engine, "begin_update", begin_without_patches)
+async def test_sparse_dense_and_empty_patches_are_exact_and_spare_a_request_in_flight(rig):
     body = {"input_ids": [3], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}}
     replies = []
 
@@ -75,7 +70,7 @@ async def test_patch_that_was_staged_and_abandoned_leaves_no_trace(rig):
     await rig.engine.end_update()
     await rig.assert_serves(0)
     await rig.engine.begin_update(first)
-    await rig.engine.apply_patches(first, 1)
+    await rig.engine.apply_patches(PATCH_HANDLER, first, 1)
     await rig.assert_serves(1)
 
 
@@ -83,8 +78,8 @@ async def test_repeated_or_truncated_patch_is_refused_and_the_engine_serves_on(r
     first, second = rig.stage(), rig.stage()
     second.paths[0].write_bytes(second.paths[0].read_bytes()[:-40])
     await rig.engine.begin_update(first)
-    await rig.engine.apply_patches(first, 1)
+    await rig.engine.apply_patches(PATCH_HANDLER, first, 1)
     for patches, fault in ((first, "wrong base"), (second, "truncated")):
         with pytest.raises(EngineRefused, match=fault):
-            await rig.engine.apply_patches(patches, 2)
+            await rig.engine.apply_patches(PATCH_HANDLER, patches, 2)
     await rig.assert_serves(1)

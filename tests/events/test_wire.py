@@ -1,12 +1,14 @@
 import json
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 from schemas.generate import FORMATS, ROOT, generated_files
-from swe_events.events import KeepSets, Masks, wire
+from swe_events.events import ExpertChoices, KeepSets, Masks, Routing, wire
 from tests.builders import episode_events
 
 EXAMPLES = ROOT / "schemas" / "examples"
@@ -46,9 +48,22 @@ def test_masks_round_trip(sets):
     assert wire.decode("masks", wire.encode(masks)).keep_sets.to_lists() == sets
 
 
+def test_golden_routing_opens():
+    routing = wire.decode("routing", (EXAMPLES / "routing.bin").read_bytes())
+    assert (routing.trajectory_id, routing.experts.ids.tolist()) == ("0-a-0", [[[0, 0], [n, 7]] for n in range(3)])
+
+
+@given(arrays(np.uint16, array_shapes(min_dims=3, max_dims=3), elements=st.integers(0, 300)))
+def test_routing_round_trips_in_the_narrowest_type(ids):
+    routing = Routing(run_id="run", group=1, attempt="a", index=0, experts=ExpertChoices(ids))
+    decoded = wire.decode("routing", wire.encode(routing)).experts
+    assert (decoded.ids.tolist(), decoded.hash) == (ids.tolist(), routing.experts.hash)
+    assert decoded.ids.itemsize == (1 if ids.max() < 256 else 2)
+
+
 @given(st.data())
 def test_damaged_record_is_a_value_error_or_still_an_event(data):
-    event = data.draw(st.sampled_from(episode_events(0, 0)))
+    event = data.draw(st.sampled_from(episode_events(0, 0, experts=[[[1, 2]]] * 3)))
     value = bytearray(wire.encode(event))
     place = data.draw(st.integers(0, len(value) - 1))
     with pytest.raises(ValueError):

@@ -15,13 +15,15 @@ SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidd
 
 def save(folder, family, **options):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SIZES, num_key_value_heads=1, initializer_range=0.3, **options)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES, num_key_value_heads=1, initializer_range=0.3, pad_token_id=0, **options
+    )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)
     return model
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox", "phi3"])
 def test_trees_of_any_shape_give_the_logits_of_separate_sequences(tmp_path, family):
     stock, model = save(tmp_path, family), load_policy(tmp_path)
     groups = [[[3, 4, 5], [3, 4, 6, 7], [8, 9]], [[7]], [[*range(30), 1], [*range(30), 2, 3]]]
@@ -39,13 +41,13 @@ def test_context_stops_at_a_sliding_window(tmp_path):
 
 
 def test_model_that_would_be_scored_differently_is_refused(tmp_path):
-    save(tmp_path, "granite", logits_scaling=8.0)
-    with pytest.raises(RunError, match="GraniteForCausalLM is not supported"):
+    save(tmp_path, "cohere", logit_scale=0.1)
+    with pytest.raises(RunError, match="CohereForCausalLM is not supported"):
         load_policy(tmp_path)
 
 
-def test_mixture_of_experts_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "num_local_experts": 8}))
+def test_unknown_mixture_of_experts_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmoe", "num_experts": 8}))
     (tmp_path / "model.safetensors").touch()
-    with pytest.raises(RunError, match=r"mixture of experts \(mixtral\)"):
+    with pytest.raises(RunError, match=r"mixture of experts \(olmoe\)"):
         check_model(str(tmp_path))

@@ -7,17 +7,22 @@ from hypothesis import strategies as st
 from swe_events.config import load_config
 from swe_events.config.settings import TrainerConfig
 from swe_events.events import BatchChosen, Dropped, Step, TrainerStarted, Trajectory
+from swe_events.models.experts import ExpertShape
 from swe_events.rl.buffer import Buffer
+from swe_events.rl.episode import Limits
 from swe_events.rl.ledger import Decisions, Ledger
 from swe_events.rl.window import groups_to_release
 from tests.builders import STEP_SETTINGS, episode_events, group_events
 
 FRESH = {0: 0}
+DENSE = Limits(vocab_size=20, context_length=8)
+ROUTES = [[[0, 0], [1, 2]]] * 3
+MIXTURE = Limits(20, 8, ExpertShape(layers=2, per_token=2, per_layer=4), routed_layers=[1])
 
 
-def buffer_with(events, **settings):
+def buffer_with(events, limits=DENSE, **settings):
     config = TrainerConfig(**{"batch_groups": 1, "straggler_wait_s": 10, "incomplete_timeout_s": 60} | settings)
-    buffer = Buffer(config, lambda episode: episode.fault(vocab_size=20, context_length=8))
+    buffer = Buffer(config, lambda episode: episode.fault(limits))
     for event in events:
         buffer.add(event, 0)
     return buffer
@@ -68,6 +73,23 @@ def test_episode_without_its_masks_waits_and_is_then_dropped():
     assert drain(buffer, now=59) == ([], [])
     [drop], trained = drain(buffer, now=61)
     assert (drop.reason, drop.trajectory_ids, drop.replace, trained) == ("incomplete", ["0-a-0", "0-a-1"], True, [])
+
+
+def test_episode_of_a_mixture_waits_for_its_routing():
+    masks, routing, trajectory = episode_events(0, 0, size=1, experts=ROUTES)
+    buffer = buffer_with([trajectory, masks], MIXTURE)
+    assert drain(buffer) == ([], [])
+    buffer.add(routing, 0)
+    assert [episode.experts for episode in drain(buffer)[1]] == [routing.experts]
+
+
+@pytest.mark.parametrize(
+    ("experts", "detail"),
+    [(None, "no expert"), (ROUTES[1:], "shape"), ([[[0, 0], [0, 0]]] * 3, "twice"), ([[[0, 0], [1, 4]]] * 3, "exist")],
+)
+def test_episode_whose_routing_cannot_be_replayed_is_dropped(experts, detail):
+    [drop], trained = drain(buffer_with(episode_events(0, 0, size=1, experts=experts), MIXTURE))
+    assert (drop.reason, detail in drop.detail, trained) == ("invalid", True, [])
 
 
 def test_failed_episode_is_dropped_and_the_rest_of_its_group_is_trained():

@@ -2,16 +2,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from swe_events.models.policy import load_policy
-from swe_events.rl.learner import Learner
+from swe_events.config.settings import TrainerConfig
 from swe_events.rl.packing import pack
+from swe_events.rl.schedule import learning_rate
+from swe_events.weights.share import Alone
 from tests.builders import STEP_SETTINGS, group_events
 from tests.harness import join
+from tests.learning import first_gradients, load_learner, load_trainee, served
 
 
 @pytest.fixture
 def learner(tiny_model):
-    return Learner(load_policy(tiny_model), torch.bfloat16)
+    return load_learner(tiny_model)
 
 
 def mixed_batch():
@@ -35,10 +37,10 @@ def reference_gradient(folder, batch, advantages):
 def test_gradient_matches_a_float64_reference_however_the_batch_is_split(learner, tiny_model, micro_batch_tokens):
     settings = STEP_SETTINGS.model_copy(update={"micro_batch_tokens": micro_batch_tokens, "max_grad_norm": 1e9})
     learner.step(mixed_batch(), settings, {0: 0})
-    state = dict(learner.state())
+    actual = first_gradients(learner)
     expected = reference_gradient(tiny_model, mixed_batch(), [2 / 3, -1 / 3, -1 / 3, 0, 0, 0.5, -0.5])
-    for name, gradient in expected.items():  # After one step, Adam's first moment is a tenth of the gradient.
-        torch.testing.assert_close(10 * state[f"exp_avg/{name}"].double(), gradient, atol=1e-6, rtol=1e-3)
+    for name, gradient in expected.items():
+        torch.testing.assert_close(actual[name].double(), gradient, atol=1e-6, rtol=1e-3)
 
 
 def test_shared_prefix_is_packed_once():
@@ -48,32 +50,63 @@ def test_shared_prefix_is_packed_once():
 
 def test_forward_pass_sees_the_rounded_masters(learner):
     learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
-    for name, parameter in learner.model.named_parameters():
+    for name, parameter in learner.trainee.model.named_parameters():
         assert torch.equal(parameter, learner.masters[name].bfloat16().float())
     assert any(not torch.equal(master, master.bfloat16().float()) for master in learner.masters.values())
 
 
 def test_batch_of_equal_rewards_changes_nothing_but_still_measures_the_mismatch(learner):
     learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
-    before = learner.served_weights().checksum()
+    before = served(learner).checksum(Alone())
     metrics, skipped = learner.step(join(group_events(0, (0.95, 0.95, 0.95))), STEP_SETTINGS, {0: 1})
-    assert (learner.served_weights().checksum(), skipped) == (before, "every advantage is zero")
+    assert (served(learner).checksum(Alone()), skipped) == (before, "every advantage is zero")
     assert (metrics.scored_tokens, metrics.staleness) == (6, 1)
     assert metrics.kl_mismatch > 0
 
 
 def test_non_finite_gradient_is_never_applied(learner):
-    before = learner.served_weights().checksum()
-    learner.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    before = served(learner).checksum(Alone())
+    learner.trainee.model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
     metrics, skipped = learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
-    assert (learner.served_weights().checksum(), metrics.grad_norm) == (before, None)
+    assert (served(learner).checksum(Alone()), metrics.grad_norm) == (before, None)
     assert "not finite" in skipped
 
 
 def test_restored_state_continues_bit_for_bit(learner, tiny_model):
     learner.step(mixed_batch(), STEP_SETTINGS, {0: 0})
-    restored = Learner(load_policy(tiny_model), torch.bfloat16)
-    restored.load_state(learner.state())
+    restored = load_learner(tiny_model)
+    for name, tensor in restored.state().items():
+        tensor.copy_(learner.state()[name])
+    restored.round_masters()
     for each in (learner, restored):
         each.step(mixed_batch(), STEP_SETTINGS, {0: 1})
     assert all(torch.equal(restored.masters[name], master) for name, master in learner.masters.items())
+
+
+def test_kl_penalty_has_the_value_and_gradient_of_a_float64_reference(tiny_model, other_model):
+    learner, batch = load_learner(tiny_model), join(group_events(0, (1.0, 1.0), kept=(7, 9, 11)))
+    learner.reference = load_trainee(other_model)
+    metrics, skipped = learner.step(
+        batch, STEP_SETTINGS.model_copy(update={"kl_weight": 0.5, "max_grad_norm": 1e9}), {0: 0}
+    )
+    model, anchor = (
+        AutoModelForCausalLM.from_pretrained(each, dtype=torch.float64) for each in (tiny_model, other_model)
+    )
+    ids = torch.tensor([episode.trajectory.segments[0].token_ids for episode in batch])
+    ours, theirs = (
+        torch.distributions.Categorical(logits=each(ids).logits[:, 1, [5, 7, 9, 11]]) for each in (model, anchor)
+    )
+    expected = torch.distributions.kl_divergence(ours, theirs).sum() / 4  # The other two tokens had no choice.
+    (0.5 * expected).backward()
+    assert (metrics.reference_kl, skipped) == (pytest.approx(expected.item(), rel=1e-4), None)
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(first_gradients(learner)[name].double(), parameter.grad, atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [("constant", [0.5, 1, 1, 1, 1]), ("linear", [0.5, 1, 0.7, 0.4, 0.1]), ("cosine", [0.5, 1, 0.775, 0.325, 0.1])],
+)
+def test_learning_rate_warms_up_and_then_follows_its_schedule(schedule, expected):
+    trainer = TrainerConfig(learning_rate=1, warmup_steps=2, schedule=schedule)
+    assert [learning_rate(trainer, step, 5) for step in range(1, 6)] == pytest.approx(expected)

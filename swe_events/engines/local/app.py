@@ -14,6 +14,7 @@ from starlette.routing import Route
 
 from swe_events.config import Config
 from swe_events.engines.admin_key import carries_key
+from swe_events.engines.client import LOCAL_MARK
 from swe_events.engines.local.control_routes import Abort, ControlRoutes
 from swe_events.engines.local.decoder import Decoder
 from swe_events.engines.local.generate_route import GenerateRoute, json_response
@@ -37,6 +38,9 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
 
     async def model_info(_: Request) -> Response:
         return json_response({"model_path": str(folder), "weight_version": scheduler.version, "is_generation": True})
+
+    async def server_info(_: Request) -> Response:
+        return json_response({LOCAL_MARK: True, "disable_overlap_schedule": True})
 
     async def ready(_: Request) -> Response:
         return Response(status_code=503 if scheduler.paused else 200)
@@ -66,6 +70,7 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
     routes = [
         Route("/generate", generate.handle, methods=["POST"]),
         Route("/model_info", model_info),
+        Route("/server_info", server_info),
         *(Route(path, ready) for path in ("/ready", "/health", "/health_generate")),
         Route("/flush_cache", flush_cache, methods=["GET", "POST"]),
         Route("/abort_request", abort, methods=["POST"]),

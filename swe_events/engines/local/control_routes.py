@@ -104,7 +104,7 @@ class ControlRoutes:
             if body.payload:
                 await self._stage(body.payload)
             self._in_session = True
-        return {"success": True, "message": "Success"} | ({"needs_pause": False} if body.payload else {})
+        return {"success": True, "message": "Success"}
 
     async def end(self, _: Empty) -> Reply:
         if not self._in_session:

@@ -11,8 +11,10 @@ from transformers import PreTrainedModel
 from swe_events.config.settings import EngineConfig
 from swe_events.engines.local.protocol import Request, SampledToken
 from swe_events.engines.local.sampling import Nucleus, find_nucleus
+from swe_events.events.routing import narrowest
 from swe_events.models.policy import head_logits
 from swe_events.models.prefix_tree import ROOT, PrefixTree
+from swe_events.models.routers import Routers
 from swe_events.models.text import Tokenizer
 from swe_events.models.tree_attention import KVCache, forward_trees
 
@@ -26,7 +28,8 @@ class _Family:
     Nothing is shared beyond a family, so no request ever starts from the KV of older weights.
     """
 
-    tips: dict[Request, int] = field(default_factory=dict)
+    tips: dict[Request, list[int]] = field(default_factory=dict)
+    """Each request's nodes in the next pass. The last predicts its next token."""
     tree: PrefixTree = field(default_factory=PrefixTree)
     slots: list[int] = field(default_factory=list)
     reserved: int = 0
@@ -39,6 +42,7 @@ class Decoder:
         self._model = model
         self._tokenizer = tokenizer
         self._config = config
+        self._routers = Routers(model)
         self._cache = KVCache()
         self._waiting: deque[list[Request]] = deque()
         self._running: list[_Family] = []
@@ -84,14 +88,19 @@ class Decoder:
         trees = [family.tree.take_new() for family in self._running]
         for family, new in zip(self._running, trees, strict=True):
             family.slots += self._cache.allocate(len(new.tokens))
-        hidden = forward_trees(self._model, trees, self._cache, [family.slots for family in self._running])
+        with self._routers.routing():
+            hidden = forward_trees(self._model, trees, self._cache, [family.slots for family in self._running])
+        experts = narrowest(self._routers.own_choices().cpu().numpy()) if self._routers.layers else None
 
         tips: list[tuple[_Family, Request, int]] = []
         end = 0
         for family, new in zip(self._running, trees, strict=True):
             start, end = end, end + len(new.tokens)
-            for request, tip in family.tips.items():
-                tips.append((family, request, end - len(family.tree) + tip))
+            for request, nodes in family.tips.items():
+                rows = [end - len(family.tree) + node for node in nodes]
+                tips.append((family, request, rows[-1]))
+                if experts is not None and request.body.return_routed_experts:
+                    request.experts.extend(experts[rows])
                 if request.scored_prompt_start is not None and not request.prompt_log_probs:
                     self._score_prompt(request, hidden[start:end])
         rows = sorted({row for _, _, row in tips})
@@ -107,7 +116,7 @@ class Decoder:
                 request.output.append(_sample(request, nuclei[row, settings], version))
             request.finish_reason = self._finish_reason(request)
             if not request.finish_reason:
-                [family.tips[request]] = family.tree.extend(family.tips[request], [request.output[-1].id])
+                family.tips[request] = family.tree.extend(family.tips[request][-1], [request.output[-1].id])
         self.forget_finished()
 
     def _admit(self) -> None:
@@ -129,7 +138,9 @@ class Decoder:
             family = _Family(reserved=needed)
             for request in group[:count]:
                 request.cached_tokens = len(request.prompt) if family.tips else 0
-                family.tips[request] = family.tree.extend(ROOT, request.prompt + request.output_ids)[-1]
+                # After a retraction, earlier tokens keep the experts they were sampled with.
+                path = family.tree.extend(ROOT, request.prompt + request.output_ids)
+                family.tips[request] = path[len(request.experts) :]
             self._running.append(family)
             requests, tokens, prefill = requests - count, tokens - needed, prefill - len(family.tree)
 

@@ -120,5 +120,7 @@ class GenerateRoute:
                 f"{len(prompt)} prompt tokens and {params.max_new_tokens} new ones "
                 f"exceed the context of {self.context_length}"
             )
+        if body.routed_experts_start_len > len(prompt):
+            raise ValueError("routed_experts_start_len lies beyond the prompt")
         if body.return_sampling_mask and params.temperature and not 1 <= params.top_k <= MAX_KEEP_SET:
             raise ValueError(f"return_sampling_mask needs a top_k from 1 to {MAX_KEEP_SET}")

@@ -5,58 +5,35 @@ Committing it is the only part that needs a pause, and it cannot fail.
 """
 
 import hashlib
-import warnings
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from swe_events.models.policy import TORCH_DTYPES, as_weights
+from swe_events.engines.staging import Staged, stage
+from swe_events.models.slices import TORCH_DTYPES, published_slices, read_slices
 from swe_events.weights.patch import Write, read_patch
-from swe_events.weights.tensor_file import map_tensors
-from swe_events.weights.tensors import BadWeights, Bits
-
-
-class _Staged(NamedTuple):
-    parameter: Tensor
-    served_dtype: torch.dtype
-    start: int
-    positions: Tensor | None
-    values: Tensor
-
-    def write_to(self, tensor: Tensor) -> None:
-        target = tensor.view(-1)[self.start :]
-        if self.positions is None:
-            target[: len(self.values)].copy_(self.values)
-        else:
-            target.scatter_(0, self.positions, self.values)
+from swe_events.weights.tensors import CHUNK_ELEMENTS, BadWeights
 
 
 class Parameters:
     def __init__(self, model: PreTrainedModel, *, keep_spare: bool) -> None:
         """With a spare copy of the weights, a patch is staged into that, and its commit only swaps the two."""
-        self._distinct = dict(model.named_parameters())
-        self._by_name = dict(model.named_parameters(remove_duplicate=False))
-        self._served_dtypes: dict[Tensor, torch.dtype] = {}
-        self._staged: list[_Staged] = []
-        self._spare: dict[Tensor, Tensor] = {each: each.data.clone() for each in self._distinct.values() if keep_spare}
-        self._spare_lacks: list[_Staged] | None = []
+        self._slices = published_slices(model)
+        self._served_dtypes: dict[str, torch.dtype] = {}
+        self._staged: list[Staged] = []
+        tensors = {part.tensor for part in self._slices.values()}
+        self._spare = {each: each.data.clone() for each in tensors if keep_spare}
+        self._spare_lacks: list[Staged] | None = []
         """What would make the spare copy equal the live one, or None if nothing short of copying would."""
 
     def load_folder(self, folder: Path) -> None:
         """Like SGLang, this takes a folder with only some of the tensors, and skips names it does not know."""
-        found = {
-            spec: bits for path in sorted(folder.glob("*.safetensors")) for spec, bits in map_tensors(path).items()
-        }
-        known = {spec: bits for spec, bits in found.items() if spec.name in self._by_name}
-        if not known:
+        if not (found := read_slices(folder, self._slices)):
             raise BadWeights(f"{folder} holds none of this model's tensors")
-        for spec in known:
-            if spec.shape != self._by_name[spec.name].shape:
-                raise BadWeights(f"{spec.name} in {folder} has the shape {spec.shape}, which is not this model's")
-        self._write_in_place([self._stage(Write(spec.name, spec.dtype, 0, None, bits)) for spec, bits in known.items()])
+        for name, values in found.items():
+            part, self._served_dtypes[name] = self._slices[name], values.dtype
+            Staged(part.tensor, part.start, None, values).write_to(part.tensor.data)
         self._spare_lacks = None
 
     def stage_patches(self, paths: list[Path]) -> None:
@@ -76,37 +53,26 @@ class Parameters:
                 parameter.data, self._spare[parameter] = spare, parameter.data
             self._spare_lacks = staged
         else:
-            self._write_in_place(staged)
+            for write in staged:
+                write.write_to(write.parameter.data)
         return len({write.parameter for write in staged})
 
     def checksums(self, names: list[str] | None) -> dict[str, str]:
-        """SHA-256 of each parameter in the dtype it was loaded from, or in fp32 if that would lose a bit."""
+        """SHA-256 of each published tensor in the dtype it was loaded from, or in fp32 if that would lose a bit."""
+        tied = {alias: name for name, part in self._slices.items() for alias in part.tensor_names[1:]}
         checksums = {}
-        for name in names or self._distinct:
-            if (parameter := self._by_name.get(name)) is None:
+        for asked in names or self._slices:
+            if (part := self._slices.get(name := tied.get(asked, asked))) is None:
                 raise BadWeights(f"the model has no parameter {name}")
-            narrow = parameter.data.to(self._served_dtypes.get(parameter, torch.float32))
-            exact = narrow if torch.equal(narrow.float(), parameter.data) else parameter.data
-            checksums[name] = hashlib.sha256(as_weights({name: exact}).bits[name].data).hexdigest()
+            values = part.tensor.data.view(-1)[part.start : part.stop]
+            narrow = values.to(self._served_dtypes.get(name, torch.float32))
+            widened = (chunk.float() for chunk in narrow.split(CHUNK_ELEMENTS))
+            exact = narrow if all(map(torch.equal, widened, values.split(CHUNK_ELEMENTS))) else values
+            checksums[asked] = hashlib.sha256(exact.cpu().view(torch.uint8).numpy().data).hexdigest()
         return checksums
 
-    def _stage(self, write: Write) -> _Staged:
-        span = len(write.values) if write.positions is None else int(write.positions.max()) + 1
-        parameter = self._by_name.get(write.tensor)
-        if parameter is None or write.dtype not in TORCH_DTYPES or write.start + span > parameter.numel():
-            raise BadWeights(f"{write.tensor} ({write.dtype}) does not fit this model")
-        values = _borrow(write.values).view(TORCH_DTYPES[write.dtype])
-        if write.positions is None:
-            return _Staged(parameter, values.dtype, write.start, None, values)
-        positions = torch.from_numpy(write.positions.astype("int64")).to(parameter.device)
-        return _Staged(parameter, values.dtype, write.start, positions, values.to(parameter.data))
-
-    def _write_in_place(self, writes: list[_Staged]) -> None:
-        for write in writes:
-            write.write_to(write.parameter.data)
-            self._served_dtypes[write.parameter] = write.served_dtype
-
-
-def _borrow(bits: Bits) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory, which we only read.
-        return torch.from_numpy(bits)
+    def _stage(self, write: Write) -> Staged:
+        part = self._slices.get(write.tensor)
+        staged = stage(write, part.tensor, range(part.start, part.stop)) if part else stage(write, None)
+        self._served_dtypes[write.tensor] = TORCH_DTYPES[write.dtype]
+        return staged

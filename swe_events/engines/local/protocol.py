@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
+from swe_events.events.routing import ExpertIds
+
 MAX_KEEP_SET = 4096
 MAX_BATCH = 4096
 
@@ -48,6 +50,8 @@ class GenerateBody(BaseModel):
     sampling_logprobs_mode: Literal["selected", "support"] = "selected"
     return_flat_raw_sampling_mask: bool = False
     return_flat_raw_sampling_mask_b64: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = Field(0, ge=-1)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ class Request:
     seed: int = field(default_factory=lambda: secrets.randbits(63))
     output: list[SampledToken] = field(default_factory=list)
     prompt_log_probs: list[float | None] = field(default_factory=list)
+    experts: list[ExpertIds] = field(default_factory=list)
+    """[layers, k] for each token that has been an input."""
     cached_tokens: int = 0
     retractions: int = 0
     finish_reason: dict[str, Any] | None = None
@@ -103,6 +109,10 @@ def meta_info(request: Request, output: list[SampledToken], finish_reason: Any, 
         meta["output_token_logprobs_length"] = len(output)
     if request.body.return_sampling_mask:
         meta |= _keep_sets(request.body, output, finished=finish_reason is not None)
+    if finish_reason and request.experts:
+        first = request.body.routed_experts_start_len
+        rows = request.experts[len(request.prompt) - 1 if first < 0 else first :]
+        meta["routed_experts"] = base64.b64encode(np.array(rows, "<i4").tobytes()).decode()
     if finish_reason:
         meta["weight_versions"], start = [], 0
         for label, tokens in itertools.groupby(token.version for token in output):

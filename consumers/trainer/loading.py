@@ -1,0 +1,70 @@
+"""Building one rank's learner: from the last checkpoint, or version 0, or else the pretrained model."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from swe_events.bus.checkpoint import Checkpoint
+from swe_events.config import Config
+from swe_events.errors import RunError
+from swe_events.models.hub import companion_files, fetch_model
+from swe_events.models.ranks import Ranks
+from swe_events.models.trainee import Trainee
+from swe_events.rl.learner import Learner
+from swe_events.store import Store
+from swe_events.weights.chain import latest_version, read_share, write_companion_files
+from swe_events.weights.share import Share
+from swe_events.weights.tensors import chunks_of
+
+from . import checkpoints
+
+
+class Loaded(NamedTuple):
+    learner: Learner
+    files: dict[str, bytes]
+    """Config and tokenizer."""
+    checkpoint: Checkpoint | None
+
+
+def load_learner(config: Config, store: Store, ranks: Ranks) -> Loaded:
+    # An earlier trainer may still be writing, so all ranks go by what the leader sees.
+    seen = ranks.gather_numbers(max(checkpoints.steps(store), default=0), latest_version(store) is not None)[0]
+    checkpoint, is_published = checkpoints.read(store, int(seen[0])) if seen[0] else None, bool(seen[1])
+    with tempfile.TemporaryDirectory(prefix="swe-events-trainer-") as scratch:
+        folder = Path(scratch) if is_published else fetch_model(config.model.name)
+        if is_published:
+            write_companion_files(store, folder)
+        files, trainee = companion_files(folder, config.model.dtype), _trainee(config, ranks, folder)
+    if not is_published:
+        trainee.load_folder(folder)
+    elif not checkpoint:
+        share = Share(trainee.specs, filter(trainee.holds_part_of, (c for s in trainee.specs for c in chunks_of(s))))
+        read_share(store, 0, share)
+        trainee.load_chunks(share)
+    learner = Learner(trainee)
+    if checkpoint:
+        checkpoints.load(store, checkpoint, learner.state())
+        learner.round_masters()
+    trainee.verify()
+    return Loaded(learner, files, checkpoint)
+
+
+def load_reference(config: Config, ranks: Ranks) -> Trainee:
+    """The pretrained model. Version 0 has the same weights, but clean-up may have removed it."""
+    folder = fetch_model(config.model.name)
+    reference = _trainee(config, ranks, folder)
+    reference.load_folder(folder)
+    reference.verify()
+    return reference
+
+
+def _trainee(config: Config, ranks: Ranks, folder: Path) -> Trainee:
+    trainer = config.trainer
+    if trainer.mixed_precision and not ranks.mesh:
+        raise RunError("trainer.mixed_precision needs FSDP; set devices.trainer, or start the trainer with torchrun")
+    dtype = getattr(torch, config.model.dtype)
+    return Trainee(
+        folder, ranks, dtype, mixed_precision=trainer.mixed_precision, recompute=trainer.activation_checkpointing
+    )

@@ -1,0 +1,32 @@
+"""Only the first rank talks to Kafka. It tells the others what they are all about to do together."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from swe_events.events import BatchChosen
+from swe_events.models.ranks import Ranks
+
+
+class LeaderGone(Exception):
+    pass
+
+
+class Order(BaseModel):
+    action: Literal["ensure_first_version", "train", "publish", "save", "stop"]
+    decision: BatchChosen | None = None
+    epoch: int = 0
+
+
+def give(ranks: Ranks, order: Order) -> None:
+    """Does nothing on a rank that is carrying it out."""
+    ranks.use_device()
+    if ranks.rank == 0:
+        ranks.scatter([order.model_dump_json().encode()] * ranks.size)
+
+
+def receive(ranks: Ranks) -> bytes:
+    try:
+        return ranks.scatter()
+    except RuntimeError as error:
+        raise LeaderGone from error

@@ -1,0 +1,128 @@
+"""SGLang behind NVIDIA Dynamo: generation goes through the frontend, and weights go to each worker's system port."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import httpx
+import orjson
+
+from swe_events.engines.client import EngineClient, Traits, check_status, generate_body, reaching
+from swe_events.engines.discovery import Directory
+from swe_events.engines.faults import EngineRefused, EngineUnavailable
+from swe_events.engines.generation import Generation, Request, read_reply
+from swe_events.errors import RunError, root_cause
+from swe_events.models.experts import ExpertShape
+
+WORKER_ROUTES = {
+    "model_info": "get_model_info",
+    "server_info": "get_server_info",
+    "weights_checker": "check_weights:tm",
+    **{route: f"{route}:tm" for route in ("begin_weight_update", "plugin_weight_update", "end_weight_update")},
+}
+"""What a worker does not serve by default, each as its `--engine-route`."""
+_PER_TOKEN = ("output_token_sampling_mask", "output_token_sampling_logprobs")
+
+
+class DynamoWorker(EngineClient):
+    async def _call(self, route: str, body: Any = None, **options: Any) -> Any:
+        name = route.removeprefix("/")
+        try:
+            path = f"/engine/control/{name}" if name == "update_weights_from_disk" else f"/engine/{name}"
+            reply = await super()._call(path, body or {}, **options)
+        except EngineUnavailable as error:
+            if " with 404 " in str(error) and name in WORKER_ROUTES:
+                cure = f"start it with --engine-route {name}={WORKER_ROUTES[name]}"
+                raise EngineUnavailable(f"Dynamo worker {self.url} has no route {name}; {cure}") from error
+            raise
+        if name == "weights_checker":  # Dynamo passes on SGLang's tuple.
+            return dict(zip(("success", "message", "ranks"), reply["result"], strict=False))
+        return reply
+
+
+class DynamoFrontend(EngineClient):
+    """To a worker, the whole fleet behind it is one engine."""
+
+    def __init__(self, url: str, http: httpx.AsyncClient, workers: Directory[EngineClient]) -> None:
+        super().__init__(url, http)
+        self._workers = workers
+        self._answering: list[EngineClient] = []
+
+    async def version(self, timeout_s: float = 10) -> int | None:
+        """The oldest that any of its workers has loaded, since a request may go to any."""
+        versions, faults = dict[EngineClient, int | None](), ["no worker is listed in engine.urls"]
+
+        async def ask(worker: EngineClient) -> None:
+            try:
+                versions[worker] = await worker.version(timeout_s)
+            except EngineUnavailable as error:
+                faults.append(str(error))
+
+        async with anyio.create_task_group() as questions:
+            for worker in await self._workers.members():
+                questions.start_soon(ask, worker)
+        if not versions:
+            raise EngineUnavailable(faults[-1])
+        self._answering = list(versions)
+        return min((version for version in versions.values() if version is not None), default=None)
+
+    async def traits(self) -> Traits:
+        for worker in self._answering:
+            with suppress(EngineUnavailable):
+                return await worker.traits()
+        return Traits(is_local=False, overlaps_steps=True, expert_parallel_size=1)
+
+    async def generate(
+        self, requests: Sequence[Request], stop: list[str], version: int, experts: ExpertShape | None = None
+    ) -> list[Generation]:
+        """The frontend takes no batches. A request whose worker fails comes back unfinished, and spares the others."""
+        generations, faults = [Generation.empty() for _ in requests], []
+        overlaps = (await self.traits()).overlaps_steps
+
+        async def generate_one(place: int, request: Request) -> None:
+            body = generate_body([request], stop, version, experts)
+            body |= {key: body[key][0] for key in ("input_ids", "sampling_params")} | {"stream": True}
+            try:
+                generation = read_reply(await self._stream(body), request, experts, self.url)
+                generations[place] = generation.with_later_boundaries() if overlaps else generation
+            except EngineUnavailable as error:
+                faults.append(error)
+
+        try:
+            async with anyio.create_task_group() as streams:
+                for place, request in enumerate(requests):
+                    streams.start_soon(generate_one, place, request)
+        except* (EngineRefused, RunError) as errors:
+            raise root_cause(errors) from None
+        if len(faults) == len(requests):
+            raise faults[0]
+        return generations
+
+    async def _stream(self, body: dict[str, Any]) -> dict[str, Any]:
+        """The frontend only streams, and its workers send each token once. Returns what one reply would have held."""
+        gathered: dict[str, list[Any]] = {key: [] for key in ("output_ids", *_PER_TOKEN)}
+        with reaching(self.url):
+            async with self._http.stream("POST", f"{self.url}/generate", content=orjson.dumps(body)) as response:
+                if response.status_code != 200:
+                    if not await response.aread() and response.status_code == 404:
+                        raise RunError(f"{self.url} has no /generate; start it with DYN_SGLANG_ENABLE_GENERATE=1")
+                    check_status(response, self.url, "/generate")
+                async for line in response.aiter_lines():
+                    if line.startswith("data: {") and (reply := self._gather(orjson.loads(line[6:]), gathered)):
+                        return reply
+        raise EngineUnavailable(f"a worker of {self.url} went away in mid-request")
+
+    def _gather(self, chunk: dict[str, Any], gathered: dict[str, list[Any]]) -> dict[str, Any] | None:
+        if error := chunk.get("error"):
+            fault = EngineRefused if isinstance(error, dict) and error.get("code") == 400 else EngineUnavailable
+            raise fault(f"a worker of {self.url}: {str(error)[:300]}")
+        meta = chunk["meta_info"]
+        for key, values in gathered.items():
+            values += (chunk | meta).get(key) or []
+        if not meta.get("finish_reason"):
+            return None
+        return {
+            "output_ids": gathered["output_ids"],
+            "meta_info": meta | {key: gathered[key] or None for key in _PER_TOKEN},
+        }

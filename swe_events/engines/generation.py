@@ -1,0 +1,118 @@
+"""What an engine sampled for one request, read from its reply."""
+
+import base64
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from swe_events.engines.faults import EngineUnavailable, UnpublishedWeights
+from swe_events.errors import RunError
+from swe_events.events import KeepSets, Sampling, VersionSpan
+from swe_events.events.routing import ExpertIds, narrowest
+from swe_events.models.experts import ExpertShape
+
+UNFINISHED = "abort"
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    sampling: Sampling
+    routed_inputs: int = 0
+    """How many of the prompt's tokens we already have expert choices for."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]
+    log_probs: list[float]
+    """Under the distribution that was sampled from."""
+    keep_sets: KeepSets
+    versions: list[VersionSpan]
+    finish_reason: str
+    experts: ExpertIds | None = None
+    """A row for each input, the prompt's included."""
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls([], [], KeepSets.from_lists([]), [], UNFINISHED)
+
+    def then(self, later: "Generation") -> "Generation":
+        """Joined with its continuation."""
+        spans, offset = list(self.versions), len(self.token_ids)
+        for span in later.versions:
+            start = spans.pop().start if spans and spans[-1].version == span.version else span.start + offset
+            spans.append(VersionSpan(version=span.version, start=start, end=span.end + offset))
+        first, second = self.keep_sets, later.keep_sets
+        experts = [each for each in (self.experts, later.experts) if each is not None]
+        return Generation(
+            self.token_ids + later.token_ids,
+            self.log_probs + later.log_probs,
+            KeepSets(np.concatenate([first.sizes, second.sizes]), np.concatenate([first.ids, second.ids])),
+            spans,
+            later.finish_reason,
+            np.concatenate(experts) if experts else None,
+        )
+
+    def stopped_at(self, length: int) -> "Generation":
+        sizes, removed = self.keep_sets.sizes[:length], len(self.token_ids) - length
+        return Generation(
+            self.token_ids[:length],
+            self.log_probs[:length],
+            KeepSets(sizes, self.keep_sets.ids[: sizes.sum()]),
+            [span.model_copy(update={"end": min(span.end, length)}) for span in self.versions if span.start < length],
+            "stop",
+            None if self.experts is None else self.experts[: len(self.experts) - removed],
+        )
+
+    def with_later_boundaries(self) -> "Generation":
+        """SGLang's overlap scheduler gives the new version's label to the step that was in flight on the old."""
+        ends = [min(span.end + 1, len(self.token_ids)) for span in self.versions]
+        spans = zip(self.versions, [0, *ends], ends, strict=False)
+        moved = [VersionSpan(version=span.version, start=start, end=end) for span, start, end in spans if end > start]
+        return replace(self, versions=moved)
+
+
+def read_reply(reply: dict[str, Any], request: Request, experts: ExpertShape | None, url: str) -> Generation:
+    """Engines ignore options they were not started for, so everything we asked for is looked for."""
+    meta, tokens = reply["meta_info"], reply.get("output_ids") or []
+    if not tokens:
+        return Generation.empty()
+    keep_sets, log_probs = _keep_sets(meta, url)
+    choices = _expert_choices(meta, experts, url) if experts else None
+    inputs = len(request.prompt) + len(tokens) - 1 - request.routed_inputs
+    if not len(tokens) == len(log_probs) == len(keep_sets.sizes) or (choices is not None and len(choices) < inputs):
+        raise EngineUnavailable(f"engine {url} returned tokens, keep-sets and experts that do not line up")
+    if "weight_versions" not in meta:
+        raise RunError(f"engine {url} does not say which weights sampled each token; use SGLang 0.5.21 or later")
+    if not all(span["version"].isdecimal() for span in meta["weight_versions"]):
+        raise UnpublishedWeights(f"engine {url} sampled from weights that were never published")
+    versions = [VersionSpan.model_validate(span) for span in meta["weight_versions"]]
+    rows = None if choices is None else choices[len(choices) - inputs :]
+    return Generation(tokens, log_probs, keep_sets, versions, meta["finish_reason"]["type"], rows)
+
+
+def _keep_sets(meta: dict[str, Any], url: str) -> tuple[KeepSets, list[float]]:
+    """`output_token_logprobs` would not do: they are over the whole vocabulary."""
+    if meta.get("output_token_sampling_mask_flat_b64") is not None:
+        sizes, ids = (
+            _unpack(meta[f"output_token_sampling_mask_{part}_b64"], "<i4") for part in ("row_lengths", "flat")
+        )
+        log_probs = _unpack(meta["output_token_sampling_logprobs_flat_b64"], "<f4").tolist()
+        return KeepSets(sizes.astype(np.int64), ids.astype(np.int64)), log_probs
+    if meta.get("output_token_sampling_mask") is not None:
+        return KeepSets.from_lists(meta["output_token_sampling_mask"]), meta["output_token_sampling_logprobs"]
+    raise RunError(f"engine {url} returns no keep-sets; use SGLang 0.5.21 or later")
+
+
+def _expert_choices(meta: dict[str, Any], shape: ExpertShape, url: str) -> ExpertIds:
+    if not meta.get("routed_experts"):
+        raise RunError(f"engine {url} returns no expert choices; start it with --enable-return-routed-experts")
+    ids = _unpack(meta["routed_experts"], "<i4")
+    if len(ids) % (shape.layers * shape.per_token) or ids.min() < 0 or ids.max() >= shape.per_layer:
+        raise RunError(f"engine {url} returns expert choices that do not fit the model; is it serving another?")
+    return narrowest(ids).reshape(-1, shape.layers, shape.per_token)
+
+
+def _unpack(text: str, dtype: str) -> Any:
+    return np.frombuffer(base64.b64decode(text), dtype)

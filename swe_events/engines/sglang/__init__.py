@@ -1,0 +1,1 @@
+"""What only SGLang needs: where it keeps each weight, and our plugin for it."""

@@ -1,0 +1,51 @@
+"""Rewriting patches for our plugin: in one rank's names and positions, and with only that rank's elements."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swe_events.engines.sglang.layout import Block, Parameter
+from swe_events.weights.patch import Write, append_write, begin_patch, end_patch, read_patch
+from swe_events.weights.tensors import Bits
+
+
+def write_rank_patch(patches: Sequence[Path], parameters: Mapping[str, Parameter], path: Path) -> None:
+    with path.open("wb") as file:
+        begin_patch(file)
+        for patch in patches:
+            by_tensor = defaultdict(list)
+            for write in read_patch(patch):
+                by_tensor[write.tensor].append(write)
+            for name, parameter in parameters.items():
+                for write in _gather(name, parameter, by_tensor):
+                    append_write(file, write)
+        end_patch(file)
+
+
+def _gather(name: str, parameter: Parameter, by_tensor: Mapping[str, list[Write]]) -> Iterator[Write]:
+    """As few writes as can be, since each is a kernel launch inside the pause."""
+    found, offset = [], 0
+    for block in parameter.blocks:
+        found += [_within(block, write, offset) for write in by_tensor.get(block.source.name, ())]
+        offset += block.size
+    if found:
+        positions, values = (np.concatenate(arrays) for arrays in zip(*found, strict=True))
+        for start in range(0, offset, 1 << 32):  # A write's positions have 32 bits.
+            if (chosen := positions >> 32 == start >> 32).any():
+                dtype = parameter.blocks[0].source.dtype
+                yield Write(name, dtype, start, positions[chosen].astype(np.uint32), values[chosen])
+
+
+def _within(block: Block, write: Write, offset: int) -> tuple[NDArray[np.int64], Bits]:
+    """The write's elements that fall in the block, with their positions in the parameter."""
+    width = block.source_width
+    if write.stop <= block.rows.start * width or write.start >= block.rows.stop * width:
+        return np.zeros(0, np.int64), write.values[:0]
+    places = np.arange(len(write.values)) if write.positions is None else write.positions.astype(np.int64)
+    rows, columns = np.divmod(places + write.start, width)
+    rows, columns = rows - block.rows.start, columns - block.columns.start
+    inside = (rows >= 0) & (rows < len(block.rows)) & (columns >= 0) & (columns < len(block.columns))
+    return offset + rows[inside] * len(block.columns) + columns[inside], write.values[inside]

@@ -1,0 +1,63 @@
+"""Arrays that belong to a trajectory travel beside it, as binary records. schemas/attachments.md has the layouts."""
+
+import struct
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+from pydantic import ConfigDict
+
+from swe_events.events.envelope import Count, Event
+from swe_events.events.episodes import Attempt, trajectory_id
+
+_LAYOUT_VERSION = 1
+_PREAMBLE = struct.Struct("<4sHHII")
+
+
+class AttachmentHeader(Event):
+    """The JSON header of a `masks` or `routing` record. It names the trajectory that the record belongs to."""
+
+    group: Count
+    attempt: Attempt
+    index: Count
+
+
+class Attachment(AttachmentHeader):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    magic: ClassVar[bytes]
+    widths: ClassVar[tuple[int, int]]
+    """The sizes in bytes that an id may have."""
+
+    @property
+    def trajectory_id(self) -> str:
+        return trajectory_id(self.group, self.attempt, self.index)
+
+    def header(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(AttachmentHeader.model_fields))
+
+    def to_bytes(self) -> bytes:
+        header = self.model_dump_json(include=set(AttachmentHeader.model_fields)).encode()
+        width, rows, body = self._pack()
+        return b"".join([_PREAMBLE.pack(self.magic, _LAYOUT_VERSION, width, len(header), rows), header, body])
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        if len(data) < _PREAMBLE.size or not data.startswith(cls.magic):
+            raise ValueError(f"not a {cls.topic} record")
+        _, version, width, header_size, rows = _PREAMBLE.unpack_from(data)
+        if version != _LAYOUT_VERSION or width not in cls.widths:
+            raise ValueError(f"{cls.topic} layout {version} with {width}-byte ids is unknown to this release")
+        body_at = _PREAMBLE.size + header_size
+        header = AttachmentHeader.model_validate_json(data[_PREAMBLE.size : body_at])
+        return cls(**dict(header), **cls._unpack(width, rows, data[body_at:]))
+
+    @abstractmethod
+    def arrays_as_json(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _pack(self) -> tuple[int, int, bytes]:
+        """The width of an id, the number of rows, and the body."""
+
+    @classmethod
+    @abstractmethod
+    def _unpack(cls, width: int, rows: int, body: bytes) -> dict[str, Any]: ...

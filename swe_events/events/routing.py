@@ -1,0 +1,55 @@
+"""Expert choices, and their binary record."""
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from swe_events.events.attachments import Attachment
+
+_SHAPE = struct.Struct("<HH")
+
+ExpertIds = NDArray[np.unsignedinteger[Any]]
+
+
+def narrowest(ids: NDArray[np.integer[Any]]) -> ExpertIds:
+    return ids.astype(np.uint8 if ids.max(initial=0) < 1 << 8 else np.uint16, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertChoices:
+    ids: ExpertIds
+    """[tokens, layers, k]. A segment's last token was never an input, and has no row. Dense layers hold zeros."""
+
+    @cached_property
+    def hash(self) -> str:
+        return xxhash.xxh3_128_hexdigest(_SHAPE.pack(*self.ids.shape[1:]) + self.ids.astype("<u2").tobytes())
+
+
+class Routing(Attachment):
+    """One episode's expert choices, over all its segments in order."""
+
+    topic = "routing"
+    magic = b"SERT"
+    widths = (1, 2)
+
+    experts: ExpertChoices
+
+    def arrays_as_json(self) -> dict[str, Any]:
+        return {"hash": self.experts.hash, "experts": self.experts.ids.tolist()}
+
+    def _pack(self) -> tuple[int, int, bytes]:
+        ids = narrowest(self.experts.ids)
+        return ids.itemsize, len(ids), _SHAPE.pack(*ids.shape[1:]) + ids.astype(f"<u{ids.itemsize}").tobytes()
+
+    @classmethod
+    def _unpack(cls, width: int, rows: int, body: bytes) -> dict[str, Any]:
+        layers, per_token = _SHAPE.unpack_from(body) if len(body) >= _SHAPE.size else (0, 0)
+        if not layers * per_token or len(body) != _SHAPE.size + width * rows * layers * per_token:
+            raise ValueError("the shape of the expert choices does not match the routing record's length")
+        ids = np.frombuffer(body[_SHAPE.size :], f"<u{width}")
+        return {"experts": ExpertChoices(ids.reshape(rows, layers, per_token))}

@@ -1,0 +1,93 @@
+"""A model's tensors under the names they are published by, which are those of its files on the hub.
+
+`transformers` stacks a layer's experts into one parameter, but the files, and SGLang's loader, have each matrix apart.
+Every published tensor is an unbroken slice of one of the model's.
+"""
+
+import itertools
+import math
+import re
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from swe_events.errors import RunError
+from swe_events.weights.tensor_file import map_tensors
+from swe_events.weights.tensors import BadWeights, Bits
+
+TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+class Slice(NamedTuple):
+    shape: tuple[int, ...]
+    tensor: Tensor
+    """A parameter, or a buffer that the files hold."""
+    start: int
+    tensor_names: list[str]
+    """What the model calls it. A tied one has several."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+
+def published_slices(model: PreTrainedModel) -> dict[str, Slice]:
+    names = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names[tensor].append(name)
+    slices: dict[str, Slice] = {}
+    for _, layer in itertools.groupby(names, lambda tensor: re.findall(r"\.\d+\.", names[tensor][0])[:1]):
+        slices |= _slices_of(model, {tensor: names[tensor] for tensor in layer})
+    return slices
+
+
+def read_slices(folder: Path, slices: dict[str, Slice]) -> dict[str, Tensor]:
+    """Those that the folder has, flat, as maps of its files."""
+    stored = {
+        spec.name: (spec, bits)
+        for path in sorted(folder.glob("*.safetensors"))
+        for spec, bits in map_tensors(path).items()
+    }
+    found = {}
+    for name, part in slices.items():
+        # A file may leave out the model's prefix, keep the other name of a tied pair, or have its experts stacked.
+        apart = [(each, part.shape, 0) for each in (name, name.partition(".")[2])]
+        whole = [(each, part.tensor.shape, part.start) for each in part.tensor_names]
+        if match := next((candidate for candidate in apart + whole if candidate[0] in stored), None):
+            (spec, bits), shape, start = stored[match[0]], *match[1:]
+            if spec.shape != shape or spec.dtype not in TORCH_DTYPES:
+                raise BadWeights(f"{spec.name} in {folder} is {spec.dtype} {spec.shape}, which does not fit this model")
+            found[name] = as_tensor(bits, spec.dtype)[start : start + math.prod(part.shape)]
+    return found
+
+
+def as_tensor(bits: Bits, dtype: str) -> Tensor:
+    """Shares their memory."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory, which we only read.
+        return torch.from_numpy(bits).view(TORCH_DTYPES[dtype])
+
+
+def _slices_of(model: PreTrainedModel, names: dict[Tensor, list[str]]) -> dict[str, Slice]:
+    """Numbers each tensor's rows, has `transformers` convert the numbers as for saving, and sees where they went."""
+    tensors, probes = list(names), {}
+    for number, tensor in enumerate(tensors):
+        rows = (*tensor.shape[:-1], 1) if tensor.dim() > 1 else tensor.shape
+        probes[names[tensor][0]] = (number << 40) + torch.arange(math.prod(rows)).view(rows)
+    slices = {}
+    for name, rows_taken in revert_weight_conversion(model, probes).items():
+        first = int(rows_taken.flatten()[0])
+        tensor, first_row = tensors[first >> 40], first % (1 << 40)
+        width = tensor.shape[-1] if tensor.dim() > 1 else 1
+        shape = (*rows_taken.shape[:-1], rows_taken.shape[-1] * width) if tensor.dim() else ()
+        in_order = torch.equal(rows_taken.flatten(), torch.arange(first, first + rows_taken.numel()))
+        if not in_order or (tensor.dim() > 1 and shape[-1] != width):
+            raise RunError(f"{type(model).__name__} is not supported: its files hold {name} in another order")
+        slices[name] = Slice(shape, tensor, first_row * width, names[tensor])
+    return slices

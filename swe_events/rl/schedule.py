@@ -1,0 +1,15 @@
+"""The learning rate of each step."""
+
+import math
+
+from swe_events.config.settings import TrainerConfig
+
+
+def learning_rate(trainer: TrainerConfig, step: int, steps: int) -> float:
+    """Steps count from 1. The warm-up ends at the peak, and the last step is at the floor."""
+    if step < trainer.warmup_steps:
+        return trainer.learning_rate * step / trainer.warmup_steps
+    peak_step = max(1, trainer.warmup_steps)
+    progress = min(1, (step - peak_step) / max(1, steps - peak_step))
+    decay = {"constant": 0, "linear": progress, "cosine": (1 - math.cos(math.pi * progress)) / 2}[trainer.schedule]
+    return trainer.learning_rate * (1 - decay * (1 - trainer.final_rate_share))

@@ -1,0 +1,89 @@
+"""The command and environment of each process that `run` starts."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from swe_events.config import Config
+from swe_events.config.settings import Slot
+from swe_events.engines.admin_key import admin_key
+from swe_events.errors import SUPERVISED
+from swe_events.models.experts import expert_shape
+from swe_events.models.hub import read_config
+from swe_events.stack.run_folder import RunFolder
+
+_LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_SGLANG_KEEP_SET_CAP = 4096
+
+
+class Launch(NamedTuple):
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+    log: str
+
+
+def service(name: str, folder: RunFolder) -> Launch:
+    environment = {
+        SUPERVISED: "1",
+        "TMPDIR": str(folder.scratch),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-P", "-m", "swe_events", name, str(folder.live_config_file.resolve())]
+    return Launch(name, command, environment, f"{name}.jsonl")
+
+
+def trainer(config: Config, folder: RunFolder) -> Launch:
+    alone, slots = service("trainer", folder), config.devices.trainer
+    if not slots:
+        return alone
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={len(slots)}", "--no-python"]
+    # A new file at each start, and no port.
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=", "--local-addr=127.0.0.1"]
+    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": str(config.trainer.threads)}
+    return alone._replace(
+        command=[*torchrun, *rendezvous, *alone.command, f"--set=model.device={_kind(slots)}"],
+        environment=alone.environment | environment | _LOOPBACK_ONLY | _visible(slots),
+    )
+
+
+def engines(config: Config, folder: RunFolder, model: Path) -> list[Launch]:
+    """`config` is the live one, which has an address for each SGLang server."""
+    if config.devices.engines:
+        servers = enumerate(zip(config.engine.urls, config.devices.engines, strict=True))
+        return [sglang(f"engine-{number}", config, model, url, slots) for number, (url, slots) in servers]
+    return [] if config.engine.urls else [service("engine", folder)]
+
+
+def sglang(name: str, config: Config, model: Path, url: str, slots: Sequence[Slot]) -> Launch:
+    flags = [f"--model-path={model}", "--host=127.0.0.1", f"--port={urlsplit(url).port}", f"--tp-size={len(slots)}"]
+    # On a GPU, ties can make a keep-set larger than top-k.
+    flags += [f"--sampling-mask-max-tokens={max(_SGLANG_KEEP_SET_CAP, 2 * config.sampling.top_k)}"]
+    if expert_shape(read_config(model)):
+        flags += ["--enable-return-routed-experts", "--disable-shared-experts-fusion"]
+    environment = (
+        {"SGLANG_ADMIN_API_KEY": admin_key(), "SGLANG_HOST_IP": "127.0.0.1"} | _LOOPBACK_ONLY | _visible(slots)
+    )
+    if _kind(slots) == "cpu":
+        flags += ["--device=cpu", "--dtype=float32", "--attention-backend=torch_native", "--sleep-on-idle"]
+        flags += [f"--max-total-tokens={config.engine.max_total_tokens}"]
+        environment |= {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(config.engine.threads or 1)}
+    else:
+        flags += [f"--dtype={config.model.dtype}"]
+    command = [config.sglang.python or sys.executable, "-P", "-m", "sglang.launch_server", *flags, *config.sglang.args]
+    return Launch(name, command, environment, f"{name}.log")
+
+
+def _kind(slots: Sequence[Slot]) -> str:
+    return "cpu" if "cpu" in slots else "cuda"
+
+
+def _visible(slots: Sequence[Slot]) -> dict[str, str]:
+    """GPU numbers count among those that `run` itself may use."""
+    ours = os.environ["CUDA_VISIBLE_DEVICES"].split(",") if "CUDA_VISIBLE_DEVICES" in os.environ else None
+    return {"CUDA_VISIBLE_DEVICES": ",".join(ours[slot] if ours else str(slot) for slot in slots if slot != "cpu")}
