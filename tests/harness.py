@@ -35,10 +35,10 @@ async def served_engine(config, folder, version="0", wrap=lambda app: app):
     from swe_events.serving import listen, serve_http
 
     with (
-        listen("127.0.0.1", config.engine.port or 0, "") as listener,
+        listen(config.engine.host, config.engine.port or 0, "") as listener,
         engine_app(config, folder, "test-key", version) as app,
     ):
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        url = f"http://{config.engine.host}:{listener.getsockname()[1]}"
         async with (
             running(serve_http, wrap(app), listener),
             connect_engines([url], 60, admin=True) as [client],

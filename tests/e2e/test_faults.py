@@ -7,9 +7,8 @@ import shutil
 import signal
 import subprocess
 
-import psutil
-
 from swe_events.stack.child import free_ports
+from tests.e2e.watching import assert_all_gone, assert_trained_once, child, read_to_step
 from tests.harness import cli, json_lines, wait_until
 
 FLAKY_REWARD = """
@@ -18,36 +17,6 @@ def score(task, completion):
         raise KeyError("no grade for this task")
     return float(completion == " x")
 """
-
-
-def read_to_step(run, step):
-    lines = []
-    for line in run.stdout:
-        lines.append(line)
-        if (shown := re.match(r" *(\d+)/\d+ ", line)) and int(shown[1]) >= step:
-            return int(shown[1])
-    raise AssertionError("".join(lines))
-
-
-def child(run, word):
-    return next(each for each in run.children() if word in each.cmdline())
-
-
-def assert_all_gone(processes):
-    wait_until(
-        lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes),
-        15,
-        psutil.Error,
-    )
-
-
-def assert_trained_once(folder, steps):
-    status = json.loads(cli("status", folder, "--json").stdout)
-    ledger = status["ledger"]
-    assert ledger["produced"] == ledger["trained"] + ledger["waiting"] + sum(ledger["dropped"].values())
-    assert (status["step"], ledger["trained"]) == (steps, steps * 32)
-    assert [(engine["version"], engine["checksum"]) for engine in status["engines"]] == [(steps, status["checksum"])]
-    return status
 
 
 def test_run_survives_ctrl_c_and_kills(tmp_path, tiny_run, start):

@@ -1,0 +1,67 @@
+"""Routing replay: that it changes nothing on a model's own choices, and how far it cuts the KL mismatch otherwise.
+
+The engine serves a copy with noise on its weights, and the trainer scores the same episodes with and without replay.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import anyio
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from swe_events.logs import silence_logs
+from swe_events.models.hub import fetch_model
+from swe_events.rl.gradient import accumulate_gradients
+from swe_events.rl.hands import Hand
+from swe_events.tasks.builtin import builtin_tasks
+from swe_events.tasks.task import Task
+from tests.builders import STEP_SETTINGS
+from tests.learning import load_trainee
+from tests.mixtures import RAMBLE, perturb, replay_differences, sample_batch
+from tests.tiny import MIXTURES, make_model
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+NOISE = 0.02
+
+
+def report(name: str, folder: Path, tasks: list[Task], scratch: Path) -> None:
+    ids = torch.tensor([AutoTokenizer.from_pretrained(folder).encode(tasks[0].prompt)])
+    own = replay_differences(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), ids)
+    batch = anyio.run(sample_batch, perturb(folder, scratch / "perturbed" / name, NOISE), tasks, 4, 48)
+    trainee, hand = load_trainee(folder), Hand(batch, [0.0] * len(batch), 1, learning=False)
+    unforced, forced = (
+        accumulate_gradients(trainee, None, hand, STEP_SETTINGS.model_copy(update={"replay_routing": replay}))
+        for replay in (False, True)
+    )
+    print(
+        f"| {name} | {own['logits']:.0e} | {own['gradient']:.0e} | {own['smallest_router_gradient']:.0e} "
+        f"| {forced.scored_tokens:,.0f} | {forced.rerouted_tokens / forced.routed_tokens:.0%} "
+        f"| {unforced.kl_mismatch / unforced.scored_tokens:.1e} | {forced.kl_mismatch / forced.scored_tokens:.1e} "
+        f"| {unforced.kl_mismatch / forced.kl_mismatch:.1f} |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tiny-only", action="store_true", help=f"leave out {GRANITE}, which needs 18 GB of memory")
+    tiny_only = parser.parse_args().tiny_only
+    silence_logs()
+    print(
+        "| Model | Logits | Gradients | Router's gradient | Tokens | Rerouted | KL, no replay | KL, replay | Factor |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for family in MIXTURES:
+            report(
+                family, make_model(Path(scratch, family), warm_up_steps=0, family=family), [RAMBLE] * 32, Path(scratch)
+            )
+        if not tiny_only:
+            tasks = [task.model_copy(update={"stop": []}) for task in builtin_tasks()[::160]]
+            report("granite", fetch_model(GRANITE), tasks, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
