@@ -12,14 +12,22 @@ ANSWERS = [" x", " 1", " 2", " 3"]
 WORDS = ["<unk>", "<eos>", "\n", "def", " fg", " f", " g", "g", "(x):\n    return", "#", *"abcde", *ANSWERS]
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+YARN = {"rope_theta": 10000.0, "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 MIXTURES = {
-    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 32, "norm_topk_prob": True, "tie_word_embeddings": False},
+    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 64, "norm_topk_prob": True, "tie_word_embeddings": False},
     "mixtral": {"num_local_experts": 8, "tie_word_embeddings": False},
     "granitemoe": {"num_local_experts": 8, "logits_scaling": 2.0, "attention_multiplier": 0.25},
     "deepseek_v3": {
-        **{"n_routed_experts": 8, "moe_intermediate_size": 32, "n_shared_experts": 1, "n_group": 4, "topk_group": 2},
+        **{"n_routed_experts": 8, "moe_intermediate_size": 64, "n_shared_experts": 1, "n_group": 4, "topk_group": 2},
         **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
-        **{"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+        **{
+            "num_hidden_layers": 3,
+            "first_k_dense_replace": 1,
+            "moe_layer_freq": 1,
+            "topk_method": "noaux_tc",
+            "num_key_value_heads": 4,
+        },
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512} | YARN,
     },
 }
 

@@ -35,6 +35,9 @@ class DynamoWorker(EngineClient):
             if " with 404 " in str(error) and name in WORKER_ROUTES:
                 cure = f"start it with --engine-route {name}={WORKER_ROUTES[name]}"
                 raise EngineUnavailable(f"Dynamo worker {self.url} has no route {name}; {cure}") from error
+            if "Unable to unregister" in str(error):
+                cure = "with file discovery it cannot while paused, so use etcd"
+                raise EngineUnavailable(f"Dynamo worker {self.url} does not answer {name}; {cure}") from error
             raise
         if name == "weights_checker":  # Dynamo passes on SGLang's tuple.
             return dict(zip(("success", "message", "ranks"), reply["result"], strict=False))
@@ -105,8 +108,9 @@ class DynamoFrontend(EngineClient):
         with reaching(self.url):
             async with self._http.stream("POST", f"{self.url}/generate", content=orjson.dumps(body)) as response:
                 if response.status_code != 200:
-                    if not await response.aread() and response.status_code == 404:
-                        raise RunError(f"{self.url} has no /generate; start it with DYN_SGLANG_ENABLE_GENERATE=1")
+                    await response.aread()
+                    if response.status_code == 404:  # Also while all its workers are paused.
+                        raise EngineUnavailable(f"{self.url} serves no /generate; is DYN_SGLANG_ENABLE_GENERATE=1 set?")
                     check_status(response, self.url, "/generate")
                 async for line in response.aiter_lines():
                     if line.startswith("data: {") and (reply := self._gather(orjson.loads(line[6:]), gathered)):

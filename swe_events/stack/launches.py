@@ -73,6 +73,9 @@ def sglang(name: str, config: Config, model: Path, url: str, slots: Sequence[Slo
         flags += ["--device=cpu", "--dtype=float32", "--attention-backend=torch_native", "--sleep-on-idle"]
         flags += [f"--max-total-tokens={config.engine.max_total_tokens}"]
         environment |= {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": str(config.engine.threads or 1)}
+        if len(slots) > 1:  # By default it wants a NUMA node for each rank.
+            cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: config.engine.threads or 1]))
+            environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([cores] * len(slots))
     else:
         flags += [f"--dtype={config.model.dtype}"]
     command = [config.sglang.python or sys.executable, "-P", "-m", "sglang.launch_server", *flags, *config.sglang.args]

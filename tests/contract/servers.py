@@ -12,17 +12,20 @@ from swe_events.config.loading import with_settings
 from swe_events.engines.dynamo import WORKER_ROUTES
 from swe_events.stack import launches
 from swe_events.stack.child import Child, free_ports
+from tests.contract.downloads import etcd
 
-PYTHON = os.environ.get("SWE_EVENTS_TEST_SGLANG")
-needs_sglang = pytest.mark.skipif(not PYTHON, reason="tests/contract/run installs SGLang and runs this")
+_VENV = os.environ.get("SWE_EVENTS_TEST_SGLANG")
+PYTHON, PYTHON_OF_DYNAMO = f"{_VENV}/bin/python", f"{_VENV}-of-dynamo/bin/python"
+needs_sglang = pytest.mark.skipif(not _VENV, reason="tests/contract/run installs SGLang and runs this")
 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-CPU_ENVIRONMENT = {"TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
+# With a NCCL library in reach, two CPU ranks would try to use it.
+CPU_ENVIRONMENT = {"SGLANG_NCCL_SO_PATH": "/absent", "TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
 
 
 async def wait_for(child, url, text=""):
     async with httpx.AsyncClient(trust_env=False) as http:
-        with anyio.fail_after(280):
+        with anyio.fail_after(200):
             while child.exit_code is None:
                 with suppress(httpx.HTTPError):
                     if text in (await http.get(url)).raise_for_status().text:
@@ -57,21 +60,28 @@ async def sglang_server(config, model, logs, ranks=1, flags=()):
         yield f"http://127.0.0.1:{port}"
 
 
-def dynamo_environment(logs):
+@asynccontextmanager
+async def dynamo_discovery(logs):
+    """Yields the environment of a process that joins this Dynamo deployment."""
+    clients, peers = (f"http://127.0.0.1:{port}" for port in free_ports(2))
+    flags = [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}", f"--listen-peer-urls={peers}"]
     hosts = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
-    return dict.fromkeys(hosts, "127.0.0.1") | {"DYN_FILE_KV": str(logs / "kv"), "DYN_SGLANG_ENABLE_GENERATE": "1"}
+    settings = {"ETCD_ENDPOINTS": clients, "DYN_EVENT_PLANE": "zmq", "DYN_SGLANG_ENABLE_GENERATE": "1"}
+    async with started("etcd", [etcd(), f"--data-dir={logs / 'etcd'}", *flags], {}, logs) as child:
+        await wait_for(child, f"{clients}/health", "true")
+        yield dict.fromkeys(hosts, "127.0.0.1") | settings
 
 
-def dynamo_frontend(port, logs):
-    flags = ["--discovery-backend=file", "--http-host=127.0.0.1", f"--http-port={port}"]
-    return started("frontend", [PYTHON, "-m", "dynamo.frontend", *flags], dynamo_environment(logs), logs)
+def dynamo_frontend(port, discovery, logs):
+    command = [PYTHON, "-m", "dynamo.frontend", "--http-host=127.0.0.1", f"--http-port={port}"]
+    return started("frontend", command, discovery, logs)
 
 
-def dynamo_worker(config, model, port, logs):
-    launch = _launch(config, model, free_ports(1)[0], 1, ["--discovery-backend=file", "--served-model-name=policy"])
+def dynamo_worker(config, model, port, discovery, logs, *, pinned):
+    launch = _launch(config, model, free_ports(1)[0], 1, ["--served-model-name=policy"])
     flags = launch.command[launch.command.index("sglang.launch_server") + 1 :]
     flags += [f"--engine-route={route}={method}" for route, method in WORKER_ROUTES.items()]
-    environment = launch.environment | dynamo_environment(logs) | {"DYN_SYSTEM_PORT": str(port)}
-    return started(
-        f"worker-{port}", [PYTHON, "-P", Path(__file__).with_name("dynamo_worker.py"), *flags], environment, logs
-    )
+    mended = [PYTHON, "-P", Path(__file__).with_name("dynamo_worker.py")]
+    program = [PYTHON_OF_DYNAMO, "-m", "dynamo.sglang"] if pinned else mended
+    environment = launch.environment | discovery | {"DYN_SYSTEM_PORT": str(port)}
+    return started(f"worker-{port}", [*program, *flags], environment, logs)

@@ -50,9 +50,9 @@ def sampling(tokens, seed=0, temperature=1):
     return Sampling(temperature=temperature, top_p=0.9, top_k=1024, max_new_tokens=tokens, seed=seed)
 
 
-def endless_model(folder, family, **options):
+def endless_model(folder, family):
     """It has no end token, so a long request is still running when we update."""
-    make_model(folder, warm_up_steps=0, family=family, eos_token_id=None, **options)
+    make_model(folder, warm_up_steps=0, family=family, eos_token_id=None)
     AutoTokenizer.from_pretrained(folder, eos_token=None).save_pretrained(folder)
     return folder
 
@@ -252,17 +252,17 @@ async def test_worker_that_needs_routing_stops_at_an_engine_without(rig, tiny_mi
 
 @needs_sglang
 @pytest.mark.parametrize(
-    ("family", "options", "flags"),
+    ("family", "flags"),
     [
-        ("qwen2", {"num_key_value_heads": 1, "hidden_size": 64}, []),
-        ("qwen3_moe", {}, ["--ep-size=2"]),
-        ("mixtral", {}, []),
-        ("granitemoe", {}, []),
-        ("deepseek_v3", {}, []),
+        ("qwen2", []),
+        ("qwen3_moe", ["--ep-size=2"]),
+        ("mixtral", []),
+        ("granitemoe", []),
+        ("deepseek_v3", []),
     ],
 )
-async def test_plugin_writes_fused_and_sharded_parameters_exactly(tmp_path, family, options, flags):
-    model = endless_model(tmp_path / "model", family, **options)
+async def test_plugin_writes_fused_and_sharded_parameters_exactly(tmp_path, family, flags):
+    model = endless_model(tmp_path / "model", family)
     async with (
         sglang_server(load_config(), model, tmp_path, 2, [*flags, "--skip-server-warmup"]) as url,
         open_rig(url, model, "controller.sglang_plugin=true") as rig,

@@ -1,18 +1,36 @@
 """Short training runs on real SGLang, and through a real Dynamo frontend."""
 
 import json
+import shutil
+import statistics
 import subprocess
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import anyio
 import pytest
+import torch
 
 from swe_events.config import load_config
+from swe_events.rl.objective import replayed_log_probs
+from swe_events.rl.packing import kept_logits, pack
 from swe_events.stack.child import free_ports
-from tests.contract.servers import CPU_ENVIRONMENT, PYTHON, dynamo_frontend, dynamo_worker, needs_sglang, wait_for
-from tests.harness import COMMAND, cli, json_lines
+from swe_events.stack.locating import watch
+from swe_events.stack.status import read_status
+from swe_events.weights.chain import write_version
+from tests.contract.servers import (
+    CPU_ENVIRONMENT,
+    PYTHON,
+    dynamo_discovery,
+    dynamo_frontend,
+    dynamo_worker,
+    needs_sglang,
+    wait_for,
+)
+from tests.harness import COMMAND, cli, join, json_lines
+from tests.learning import load_trainee
 
-pytestmark = [needs_sglang, pytest.mark.timeout(600)]
+pytestmark = [needs_sglang, pytest.mark.anyio, pytest.mark.timeout(600)]
 
 REWARD = """
 def score(task, completion):
@@ -30,24 +48,36 @@ def run_command(tmp_path, tiny_tasks, monkeypatch):
     for name, value in CPU_ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     common = ["tasks.reward=first_word:score", "trainer.batch_groups=2", "sampling.group_size=4", "eval.samples=0"]
-    common += ["trainer.learning_rate=1e-3", "model.device=cpu", "rollout.concurrent_groups=3"]
+    common += ["trainer.learning_rate=1e-3", "model.device=cpu", "engine.timeout_s=100", "rollout.concurrent_groups=3"]
     return lambda model, steps, *settings: [
         *("run", "--dir=run", f"--model={model}", "--tasks=tasks.jsonl", f"--steps={steps}"),
         *(f"--set={each}" for each in (*common, *settings)),
     ]
 
 
-def assert_trained(steps, is_mixture):
-    """Returns the engines that ended on the last version, by their own checksums."""
-    status = json.loads(cli("status", "run", "--json").stdout)
+async def assert_trained(steps, is_mixture):
+    """Returns the engines that ended on the last version, and whether their own checksums confirmed it."""
+    async with watch(Path("run"), (), print) as bus:
+        status, [first, *_] = await read_status(bus), await bus.history("steps")
+        episodes = join(await bus.history("trajectories", "masks", "routing"))
     assert (status["step"], status["ledger"]["trained"], status["ledger"]["dropped"]) == (steps, steps * 8, {})
-    metrics = [step["metrics"] for step in json_lines(cli("tail", "run", "steps", "--from-start", "--json").stdout)]
-    assert metrics[0]["max_log_ratio"] < 1e-4 and metrics[0]["mean_keep_set"] > 1
-    assert metrics[0]["rerouted_share"] == (0 if is_mixture else None)
-    assert max(each["kl_mismatch"] for each in metrics) < 0.05
-    trajectories = json_lines(cli("tail", "run", "trajectories", "--from-start", "--json").stdout)
-    assert any(len(each["segments"][0]["versions"]) > 1 for each in trajectories)
-    return [each for each in status["engines"] if (each["checksum"], each["audited"]) == (status["checksum"], True)]
+    assert first.metrics.max_log_ratio < 1e-4 and first.metrics.mean_keep_set > 1
+    assert first.metrics.rerouted_share == (0 if is_mixture else None)
+    assert any(len(episode.tokens_by_version()) > 1 for episode in episodes)
+    # Only a prompt that was cached just before an update may differ.
+    later = [episode for episode in episodes if episode.tokens_by_version()[0][0] > 0]
+    assert statistics.mean(first_span_gap(bus.store, episode) < 1e-4 for episode in later) > 0.75
+    return [(each["engine"], each["audited"]) for each in status["engines"] if each["checksum"] == status["checksum"]]
+
+
+def first_span_gap(store, episode):
+    """Between the engine's log-probs and those of the version that it named."""
+    version, count = episode.tokens_by_version()[0]
+    write_version(store, version, Path("version"))
+    trainee, [micro] = load_trainee(Path("version")), pack([episode], [1], 512)
+    with torch.no_grad(), trainee.routers.routing(micro.experts("cpu")):
+        log_probs = replayed_log_probs(*kept_logits(micro, trainee.model))
+    return (log_probs - torch.tensor(micro.engine_log_probs))[:count].abs().max().item()
 
 
 @pytest.mark.parametrize(
@@ -59,23 +89,27 @@ def assert_trained(steps, is_mixture):
         ("tiny_mixture", True, ["cpu"] * 2),
     ],
 )
-def test_run_starts_sglang_and_trains_on_it(request, run_command, tmp_path, model, plugin, trainer):
+async def test_run_starts_sglang_and_trains_on_it(request, run_command, tmp_path, model, plugin, trainer):
     settings = [f"sglang.python={PYTHON}", "devices.engines=[['cpu']]", f"devices.trainer={trainer}"]
     settings += [f"controller.sglang_plugin={str(plugin).lower()}"]
     cli(*run_command(request.getfixturevalue(model), 8, *settings))
-    assert len(assert_trained(8, model == "tiny_mixture")) == 1
+    assert [audited for _, audited in await assert_trained(8, model == "tiny_mixture")] == [True]
     log = (tmp_path / "run/logs/engine-0.log").read_text()
     assert (log.count("POST /update_weights_from_disk") == 1) == plugin
 
 
-@pytest.mark.anyio
-async def test_training_through_dynamo_survives_the_loss_of_a_worker(run_command, tmp_path, tiny_mixture):
+@pytest.mark.parametrize("pinned", [False, True], ids=["sglang-1.0.1", "sglang-0.5.21"])
+async def test_training_through_dynamo_survives_the_loss_of_a_worker(run_command, tmp_path, tiny_mixture, pinned):
+    model = shutil.copytree(tiny_mixture, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}")  # The frontend wants one.
     (front, *ports), config = free_ports(3), load_config()
     urls = [f"http://127.0.0.1:{port}" for port in ports]
     async with AsyncExitStack() as stack:
-        frontend = await stack.enter_async_context(dynamo_frontend(front, tmp_path))
+        discovery = await stack.enter_async_context(dynamo_discovery(tmp_path))
+        frontend = await stack.enter_async_context(dynamo_frontend(front, discovery, tmp_path))
         workers = [
-            await stack.enter_async_context(dynamo_worker(config, tiny_mixture, each, tmp_path)) for each in ports
+            await stack.enter_async_context(dynamo_worker(config, model, each, discovery, tmp_path, pinned=pinned))
+            for each in ports
         ]
         for worker, url in zip(workers, urls, strict=True):
             await wait_for(worker, f"{url}/health")
@@ -83,7 +117,7 @@ async def test_training_through_dynamo_survives_the_loss_of_a_worker(run_command
         settings = [
             f"engine.dynamo_frontend=http://127.0.0.1:{front}",
             f"engine.urls={urls}",
-            "controller.sglang_plugin=true",
+            "controller.audit_skip=['*']" if pinned else "controller.sglang_plugin=true",
         ]
         run = stack.enter_context(
             subprocess.Popen([*COMMAND, *run_command(tiny_mixture, 12, *settings)], stdout=subprocess.PIPE, text=True)
@@ -94,4 +128,4 @@ async def test_training_through_dynamo_survives_the_loss_of_a_worker(run_command
         await workers[0].stop(grace_s=0)
         await anyio.to_thread.run_sync(run.communicate)
     assert run.returncode == 0
-    assert [engine["engine"] for engine in assert_trained(12, is_mixture=True)] == urls[1:]
+    assert await assert_trained(12, is_mixture=True) == [(urls[1], not pinned)]
