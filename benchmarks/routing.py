@@ -9,6 +9,7 @@ from pathlib import Path
 
 import anyio
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swe_events.logs import silence_logs
@@ -49,6 +50,7 @@ def main() -> None:
     parser.add_argument("--tiny-only", action="store_true", help=f"leave out {GRANITE}, which needs 18 GB of memory")
     tiny_only = parser.parse_args().tiny_only
     silence_logs()
+    transformers.logging.disable_progress_bar()
     print(
         "| Model | Logits | Gradients | Router's gradient | Tokens | Rerouted | KL, no replay | KL, replay | Factor |"
     )
@@ -60,7 +62,7 @@ def main() -> None:
             )
         if not tiny_only:
             tasks = [task.model_copy(update={"stop": []}) for task in builtin_tasks()[::160]]
-            report("granite", fetch_model(GRANITE), tasks, Path(scratch))
+            report("granite-3.1-1b-a400m", fetch_model(GRANITE), tasks, Path(scratch))
 
 
 if __name__ == "__main__":

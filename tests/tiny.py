@@ -20,13 +20,8 @@ MIXTURES = {
     "deepseek_v3": {
         **{"n_routed_experts": 8, "moe_intermediate_size": 64, "n_shared_experts": 1, "n_group": 4, "topk_group": 2},
         **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
-        **{
-            "num_hidden_layers": 3,
-            "first_k_dense_replace": 1,
-            "moe_layer_freq": 1,
-            "topk_method": "noaux_tc",
-            "num_key_value_heads": 4,
-        },
+        **{"num_hidden_layers": 3, "first_k_dense_replace": 1, "num_key_value_heads": 4},
+        **{"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
         "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512} | YARN,
     },
 }

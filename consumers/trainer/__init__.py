@@ -1,7 +1,5 @@
 """The trainer turns trajectories into steps, and steps into versions."""
 
-from contextlib import suppress
-
 import anyio
 import anyio.to_thread
 import structlog
@@ -17,7 +15,6 @@ from swe_events.weights.manifest import Manifest, manifest_key
 
 from .intake import Intake, open_intake
 from .journal import Journal, open_journal
-from .orders import LeaderGone, receive
 from .state import TrainerState
 
 log = structlog.get_logger(__name__)
@@ -42,9 +39,8 @@ async def _lead(config: Config, ranks: Ranks) -> None:
 
 
 def _follow(config: Config, ranks: Ranks) -> None:
-    with suppress(LeaderGone):  # It has logged why.
-        run_id = receive(ranks).decode()
-        TrainerState(config, open_store(config), run_id, ranks).follow()
+    run_id = ranks.scatter().decode()
+    TrainerState(config, open_store(config), run_id, ranks).follow()
 
 
 async def _train(config: Config, bus: Bus, state: TrainerState, journal: Journal, intake: Intake) -> None:
@@ -61,6 +57,7 @@ async def _train(config: Config, bus: Bus, state: TrainerState, journal: Journal
                 await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)
     except anyio.get_cancelled_exc_class():
         _checkpoint(state, journal, intake)
+        state.dismiss_ranks()
         raise
     await intake.drop_unusable()
     await anyio.to_thread.run_sync(_checkpoint, state, journal, intake)

@@ -8,10 +8,6 @@ from swe_events.events import BatchChosen
 from swe_events.models.ranks import Ranks
 
 
-class LeaderGone(Exception):
-    pass
-
-
 class Order(BaseModel):
     action: Literal["ensure_first_version", "train", "publish", "save", "stop"]
     decision: BatchChosen | None = None
@@ -25,8 +21,5 @@ def give(ranks: Ranks, order: Order) -> None:
         ranks.scatter([order.model_dump_json().encode()] * ranks.size)
 
 
-def receive(ranks: Ranks) -> bytes:
-    try:
-        return ranks.scatter()
-    except RuntimeError as error:
-        raise LeaderGone from error
+def receive(ranks: Ranks) -> Order:
+    return Order.model_validate_json(ranks.scatter())

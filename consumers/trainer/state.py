@@ -64,7 +64,7 @@ class TrainerState:
 
     def follow(self) -> None:
         """The whole life of any rank but the first."""
-        while (order := Order.model_validate_json(orders.receive(self._ranks))).action != "stop":
+        while (order := orders.receive(self._ranks)).action != "stop":
             match order:
                 case Order(action="ensure_first_version"):
                     self.ensure_first_version()

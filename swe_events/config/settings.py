@@ -184,6 +184,8 @@ class EngineConfig(Section):
     """How long one request may take, and how long services wait for an engine before they exit."""
     probe_timeout_s: float = Field(10, gt=0)
     """An engine that is silent for this long loses its requests to the others."""
+    max_pause_s: float = Field(60, gt=0)
+    """So does one that stays paused for this long. Keep it above the time that an update takes."""
     slice_tokens: int = Field(512, ge=1)
     """Completions are requested in slices of this length, which is the most that a dying engine takes with it."""
     max_running_requests: int = Field(256, ge=1)
@@ -308,6 +310,12 @@ class Config(Section):
                 f"weights.publish_every = {self.weights.publish_every} leaves tokens up to {needed} steps stale, "
                 f"over trainer.max_staleness = {self.trainer.max_staleness}; raise the bound or publish more often"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _precision_keeps_small_gradients(self) -> Self:
+        if self.trainer.mixed_precision and self.model.dtype == "float16":
+            raise ValueError("trainer.mixed_precision would lose small gradients in float16; use bfloat16")
         return self
 
     @model_validator(mode="after")

@@ -34,6 +34,9 @@ class RankChecksums(NamedTuple):
 
 
 class EngineClient:
+    is_quick_to_ask = True
+    """Whether its version can be asked for before each group."""
+
     def __init__(self, url: str, http: httpx.AsyncClient) -> None:
         self.url = url
         self._http = http
@@ -42,15 +45,21 @@ class EngineClient:
     async def version(self, timeout_s: float = 10) -> int | None:
         """None until a controller has loaded a published version. Unlike `/health`, safe during a pause."""
         try:
-            label = str((await self._call("/model_info", timeout=timeout_s)).get("weight_version"))
+            with reaching(self.url, EngineRefused):
+                label = str((await self._call("/model_info", timeout=timeout_s))["weight_version"])
         except EngineUnavailable:
             self._traits = None  # It may come back with other flags.
             raise
         return int(label) if label.isdecimal() else None
 
+    async def is_paused(self, timeout_s: float) -> bool:
+        with reaching(self.url):
+            return (await self._http.get(f"{self.url}/ready", timeout=timeout_s)).status_code == 503
+
     async def traits(self) -> Traits:
         if self._traits is None:
-            flags = await self._call("/server_info")
+            with reaching(self.url, EngineRefused):
+                flags = dict(await self._call("/server_info"))
             self._traits = Traits(
                 LOCAL_MARK in flags, not flags.get("disable_overlap_schedule"), flags.get("ep_size", 1)
             )
@@ -63,19 +72,20 @@ class EngineClient:
         overlaps = (await self.traits()).overlaps_steps
         body = generate_body(requests, stop, version, experts)
         body |= {"return_flat_raw_sampling_mask": True, "return_flat_raw_sampling_mask_b64": True}
-        replies = zip(await self._call("/generate", body), requests, strict=True)
-        generations = [read_reply(reply, request, experts, self.url) for reply, request in replies]
+        with reaching(self.url):
+            replies = zip(await self._call("/generate", body), requests, strict=True)
+            generations = [read_reply(reply, request, experts, self.url) for reply, request in replies]
         return [each.with_later_boundaries() if overlaps else each for each in generations]
 
-    async def pause(self) -> None:
-        """Requests freeze and keep their KV cache. An update without this waits for them all to finish."""
-        await self._admin("/pause_generation", {"mode": "in_place"})
+    async def pause(self, *, keep_kv: bool = True) -> None:
+        """Requests freeze. An update without this waits for them all to finish."""
+        await self._admin("/pause_generation", {"mode": "in_place" if keep_kv else "retract"})
 
     async def resume(self) -> None:
         await self._admin("/continue_generation", {"torch_empty_cache": False})
 
-    async def load_folder(self, folder: Path, version: int) -> None:
-        body = {"model_path": str(folder), "flush_cache": False, "weight_version": str(version)}
+    async def load_folder(self, folder: Path, version: int, *, keep_kv: bool = True) -> None:
+        body = {"model_path": str(folder), "flush_cache": not keep_kv, "weight_version": str(version)}
         await self._admin("/update_weights_from_disk", body)
 
     async def begin_update(self, to_stage: Patches | None = None) -> None:
@@ -131,10 +141,12 @@ def generate_body(
 
 
 @contextmanager
-def reaching(url: str) -> Iterator[None]:
+def reaching(url: str, *also: type[Exception]) -> Iterator[None]:
+    """A reply that is not what an engine would send counts as none."""
+    faults: tuple[type[Exception], ...] = (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError, *also)
     try:
         yield
-    except (httpx.HTTPError, orjson.JSONDecodeError) as error:
+    except faults as error:
         raise EngineUnavailable(f"engine {url}: {one_line(error)}") from error
 
 

@@ -16,29 +16,41 @@ class Draft:
     sampling: Sampling
     stop: list[str]
     decode: Callable[[list[int]], str]
+    slice_tokens: int
     so_far: Generation = field(default_factory=Generation.empty)
 
     @property
     def is_finished(self) -> bool:
         return self.so_far.finish_reason != UNFINISHED
 
-    def next_request(self, slice_tokens: int) -> Request:
+    def next_request(self) -> Request:
         """Sampling noise depends on the seed and the position, so slices give the tokens that one request would."""
         left = self.sampling.max_new_tokens - len(self.so_far.token_ids)
-        sampling = self.sampling.model_copy(update={"max_new_tokens": min(left, slice_tokens)})
+        sampling = self.sampling.model_copy(update={"max_new_tokens": min(left, self.slice_tokens)})
         routed = 0 if self.so_far.experts is None else len(self.so_far.experts)
         return Request(self.prompt + self.so_far.token_ids, sampling, routed)
+
+    def next_end(self) -> int:
+        request = self.next_request()
+        return len(request.prompt) + request.sampling.max_new_tokens
+
+    def ask_for_less(self) -> bool:
+        """After a slice that did not fit the context. False if not even the prompt does."""
+        self.slice_tokens = self.next_request().sampling.max_new_tokens // 2
+        if not self.slice_tokens:
+            self._cut_off()
+        return bool(self.slice_tokens or self.so_far.token_ids)
 
     def extend(self, piece: Generation) -> None:
         seam, self.so_far = len(self.so_far.token_ids), self.so_far.then(piece)
         if seam and (length := self._stop_across(seam)):
             self.so_far = self.so_far.stopped_at(length)
         elif len(self.so_far.token_ids) >= self.sampling.max_new_tokens:
-            self.cut_off()
+            self._cut_off()
         elif piece.finish_reason == "length":
             self.so_far = replace(self.so_far, finish_reason=UNFINISHED)
 
-    def cut_off(self) -> None:
+    def _cut_off(self) -> None:
         if not self.is_finished:
             self.so_far = replace(self.so_far, finish_reason="length")
 

@@ -22,6 +22,7 @@ WORKER_ROUTES = {
     **{route: f"{route}:tm" for route in ("begin_weight_update", "plugin_weight_update", "end_weight_update")},
 }
 """What a worker does not serve by default, each as its `--engine-route`."""
+_SECOND_CHANCE_S = 0.5
 _PER_TOKEN = ("output_token_sampling_mask", "output_token_sampling_logprobs")
 
 
@@ -47,6 +48,8 @@ class DynamoWorker(EngineClient):
 class DynamoFrontend(EngineClient):
     """To a worker, the whole fleet behind it is one engine."""
 
+    is_quick_to_ask = False
+
     def __init__(self, url: str, http: httpx.AsyncClient, workers: Directory[EngineClient]) -> None:
         super().__init__(url, http)
         self._workers = workers
@@ -58,17 +61,22 @@ class DynamoFrontend(EngineClient):
 
         async def ask(worker: EngineClient) -> None:
             try:
-                versions[worker] = await worker.version(timeout_s)
+                versions[worker] = await worker.version(timeout_s if worker in waited_for else _SECOND_CHANCE_S)
             except EngineUnavailable as error:
                 faults.append(str(error))
 
+        workers = await self._workers.members()
+        waited_for = self._answering or workers
         async with anyio.create_task_group() as questions:
-            for worker in await self._workers.members():
+            for worker in workers:
                 questions.start_soon(ask, worker)
+        self._answering = list(versions)
         if not versions:
             raise EngineUnavailable(faults[-1])
-        self._answering = list(versions)
         return min((version for version in versions.values() if version is not None), default=None)
+
+    async def is_paused(self, timeout_s: float) -> bool:
+        return False  # The frontend routes around its paused workers.
 
     async def traits(self) -> Traits:
         for worker in self._answering:
@@ -87,7 +95,8 @@ class DynamoFrontend(EngineClient):
             body = generate_body([request], stop, version, experts)
             body |= {key: body[key][0] for key in ("input_ids", "sampling_params")} | {"stream": True}
             try:
-                generation = read_reply(await self._stream(body), request, experts, self.url)
+                with reaching(self.url):
+                    generation = read_reply(await self._stream(body), request, experts, self.url)
                 generations[place] = generation.with_later_boundaries() if overlaps else generation
             except EngineUnavailable as error:
                 faults.append(error)
@@ -105,16 +114,15 @@ class DynamoFrontend(EngineClient):
     async def _stream(self, body: dict[str, Any]) -> dict[str, Any]:
         """The frontend only streams, and its workers send each token once. Returns what one reply would have held."""
         gathered: dict[str, list[Any]] = {key: [] for key in ("output_ids", *_PER_TOKEN)}
-        with reaching(self.url):
-            async with self._http.stream("POST", f"{self.url}/generate", content=orjson.dumps(body)) as response:
-                if response.status_code != 200:
-                    await response.aread()
-                    if response.status_code == 404:  # Also while all its workers are paused.
-                        raise EngineUnavailable(f"{self.url} serves no /generate; is DYN_SGLANG_ENABLE_GENERATE=1 set?")
-                    check_status(response, self.url, "/generate")
-                async for line in response.aiter_lines():
-                    if line.startswith("data: {") and (reply := self._gather(orjson.loads(line[6:]), gathered)):
-                        return reply
+        async with self._http.stream("POST", f"{self.url}/generate", content=orjson.dumps(body)) as response:
+            if response.status_code != 200:
+                await response.aread()
+                if response.status_code == 404:  # Also while all its workers are paused.
+                    raise EngineUnavailable(f"{self.url} serves no /generate; is DYN_SGLANG_ENABLE_GENERATE=1 set?")
+                check_status(response, self.url, "/generate")
+            async for line in response.aiter_lines():
+                if line.startswith("data: {") and (reply := self._gather(orjson.loads(line[6:]), gathered)):
+                    return reply
         raise EngineUnavailable(f"a worker of {self.url} went away in mid-request")
 
     def _gather(self, chunk: dict[str, Any], gathered: dict[str, list[Any]]) -> dict[str, Any] | None:

@@ -57,7 +57,9 @@ class Fleet:
         """All of a group's episodes go to one engine, which computes their prompt once."""
         if not prompt or not 0 <= min(prompt) <= max(prompt) < self.tokenizer.vocab_size:  # That would kill SGLang.
             raise EngineRefused("the prompt is empty, or has a token outside the model's vocabulary")
-        drafts = [Draft(prompt, sampling, stop, self.tokenizer.decode) for sampling in samplings]
+        drafts = [
+            Draft(prompt, sampling, stop, self.tokenizer.decode, self._config.slice_tokens) for sampling in samplings
+        ]
         seat, failing_since = seat or Seat(), None
         while unfinished := [draft for draft in drafts if not draft.is_finished]:
             try:
@@ -85,23 +87,23 @@ class Fleet:
                 await anyio.sleep(0.5)
 
     async def _sample_slice(self, drafts: list[Draft], stop: list[str], min_version: int, seat: Seat) -> None:
-        if not (seat.member and seat.member.serves(min_version)):
-            seat.member = await self._least_busy(min_version)
-            with seat.member.carrying(len(drafts)):
-                seat.version = await seat.member.current_version()
-        requests = [draft.next_request(self._config.slice_tokens) for draft in drafts]
+        member, version = seat.member, seat.version
+        if not (member and member.serves(min_version)):
+            member = await self._least_busy(min_version)
+            with member.carrying(len(drafts)):
+                version = await member.current_version()
+            seat.member, seat.version = member, version
         try:
-            pieces = await seat.member.generate(requests, stop, seat.version, min_version)
+            pieces = await member.generate([draft.next_request() for draft in drafts], stop, version, min_version)
         except EngineRefused as error:
-            longest = max(drafts, key=lambda draft: len(draft.so_far.token_ids))
-            if "context" not in str(error) or not longest.so_far.token_ids:
-                raise
-            longest.cut_off()  # To drop it for its length would spare it its reward.
-            return
+            # Only the engine knows its context. To drop an answer that fills it would spare that its reward.
+            if "context" in str(error) and max(drafts, key=Draft.next_end).ask_for_less():
+                return
+            raise
         for draft, piece in zip(drafts, pieces, strict=True):
             draft.extend(piece)
         if all(piece.finish_reason == UNFINISHED and not piece.token_ids for piece in pieces):
-            raise EngineUnavailable(f"engine {seat.member.engine.url} aborted our requests")
+            raise EngineUnavailable(f"engine {member.engine.url} aborted our requests")
 
     async def _least_busy(self, min_version: int) -> Member:
         async with self._queue:  # Groups start in the order they came.

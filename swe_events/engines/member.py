@@ -1,5 +1,6 @@
 """One engine of a worker's fleet: its health, its version and what we have sent it."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -28,6 +29,7 @@ class Member:
         self._fault: str | None = f"engine {engine.url} has not answered yet"
         self._calls: set[anyio.CancelScope] = set()
         self._asked = anyio.Event()
+        self._last_unpaused = time.monotonic()
 
     def serves(self, min_version: int) -> bool:
         return self.is_listed and not self._fault and self._version is not None and self._version >= min_version
@@ -44,12 +46,13 @@ class Member:
             self._asked = anyio.Event()
             try:
                 self._version = await self.engine.version(self._config.engine.probe_timeout_s)
+                await self._check_pause()
                 if self._fault:
                     with anyio.fail_after(self._config.engine.probe_timeout_s * 3):
                         await self._check_replies()
                     self._fault = None
             except TimeoutError:
-                self._fault = f"engine {self.engine.url} answers, but samples nothing; is it paused?"
+                self._fault = f"engine {self.engine.url} answers, but samples nothing"
             except EngineUnavailable as error:
                 self._fault = str(error)
                 for call in self._calls:  # A frozen engine would hold them until they time out.
@@ -74,7 +77,8 @@ class Member:
             self._calls.discard(call)
 
     async def current_version(self) -> int:
-        if (version := await self.engine.version(self._config.engine.probe_timeout_s)) is None:
+        timeout_s = self._config.engine.probe_timeout_s
+        if (version := await self.engine.version(timeout_s) if self.engine.is_quick_to_ask else self._version) is None:
             raise UnpublishedWeights(f"engine {self.engine.url} has lost its weights")
         return version
 
@@ -86,6 +90,14 @@ class Member:
         # An engine that is catching up after a restart may be behind what we last saw.
         is_fresh = [all(span.version >= min_version for span in piece.versions) for piece in pieces]
         return [piece if fresh else Generation.empty() for piece, fresh in zip(pieces, is_fresh, strict=True)]
+
+    async def _check_pause(self) -> None:
+        """A failed audit or a dead controller leaves an engine paused, and still answering."""
+        config = self._config.engine
+        if not await self.engine.is_paused(config.probe_timeout_s):
+            self._last_unpaused = time.monotonic()
+        elif time.monotonic() - self._last_unpaused > config.max_pause_s:
+            raise EngineUnavailable(f"engine {self.engine.url} has been paused for over {config.max_pause_s:g} s")
 
     async def _check_replies(self) -> None:
         """Sample one token. A reply that lacks what training needs ends the worker, with the flag to add."""

@@ -21,6 +21,9 @@ from swe_events.weights.patch import PATCH_HANDLER, RANK_PATCH_HANDLER, Patches
 
 log = structlog.get_logger(__name__)
 
+_REST_FACTOR = 5
+"""The other engines wait for each attempt, so one that keeps failing gets a fifth of the time."""
+
 
 class Update(NamedTuple):
     pause_s: float
@@ -35,6 +38,8 @@ class EngineUpdater:
         self._config = config
         self._layouts: dict[int, dict[str, Parameter]] = {}
         self._answered = True
+        self._failure: Exception | None = None
+        self._retry_at = 0.0
         self._audits = "*" not in config.audit_skip  # SGLang before 1.0 cannot hash its parameters at all.
 
     async def catch_up(self, copy: HostCopy, *, audit: bool) -> Update | None:
@@ -42,13 +47,20 @@ class EngineUpdater:
         assert copy.version is not None
         base, self.version = self.version, None
         # The other engines of the convoy wait for this, so one that was silent gets little time.
-        timeout_s, self._answered = 10 if self._answered else 1, False
-        label, self._answered = await self.engine.version(timeout_s), True
+        was_away, self._answered = not self._answered, False
+        label, self._answered = await self.engine.version(1 if was_away else 10), True
         if base == label == copy.version:
             self.version = base
             return None
-        update = await self._advance(copy, base, audit) if base is not None and base == label else None
-        update = update or await self._load_in_full(copy)
+        if self._failure and not was_away and time.monotonic() < self._retry_at:
+            raise self._failure.with_traceback(None)
+        started = time.monotonic()
+        try:
+            update = await self._advance(copy, base, audit) if base is not None and base == label else None
+            update = update or await self._load_in_full(copy)
+        except (EngineRefused, EngineUnavailable) as error:
+            self._failure, self._retry_at = error, started + _REST_FACTOR * (time.monotonic() - started)
+            raise
         self.version = copy.version
         return update
 
@@ -92,11 +104,12 @@ class EngineUpdater:
 
     async def _load_in_full(self, copy: HostCopy) -> Update:
         assert copy.version is not None
-        await self.engine.pause()
+        # What it has cached may come from any weights, under any of our version numbers.
+        await self.engine.pause(keep_kv=False)
         paused = time.monotonic()
         with suppress(EngineRefused, EngineUnavailable):
             await self.engine.end_update()  # A controller that died may have left one open.
-        await self.engine.load_folder(copy.model_folder, copy.version)
+        await self.engine.load_folder(copy.model_folder, copy.version, keep_kv=False)
         await self._audit(copy)
         if self._config.sglang_plugin and not (await self.engine.traits()).is_local:
             await self._check_plugin(copy)

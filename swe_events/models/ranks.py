@@ -73,6 +73,9 @@ def join_ranks(device_name: str, replicas: int) -> Iterator[Ranks]:
     rank, size = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if under_torchrun else (0, 1)
     if size % replicas:
         raise RunError(f"trainer.replicas = {replicas} does not divide the trainer's {size} ranks; change either")
+    if device.type == "cuda":  # Recovery executes steps again, and expects the same bits.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
     if not under_torchrun:
         yield Ranks(device)
         return

@@ -54,12 +54,12 @@ class Child:
         return RunError(f"the {self.name} stopped with exit code {self.exit_code}; see {self._log}")
 
     def _last_words(self) -> dict[str, Any]:
-        """A refusal, if there is one. Under `torchrun`, it is followed by the other ranks' complaints."""
+        """A refusal, or else the first cause. Under `torchrun`, the other ranks' complaints follow."""
         with self._log.open("rb") as log:
             log.seek(max(self._log_start, self._log.stat().st_size - (1 << 16)))
             lines = log.read().splitlines()
         stops = []
-        for line in reversed(lines):
+        for line in lines:
             with suppress(orjson.JSONDecodeError, TypeError, ValueError):
                 stops += [entry] if "cause" in (entry := dict(orjson.loads(line))) else []
         return max(stops, key=lambda entry: bool(entry.get("refused")), default={})

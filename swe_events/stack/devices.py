@@ -18,6 +18,13 @@ def check_devices(config: Config, model_folder: Path, say: Say) -> None:
     """The folder needs only the model's config."""
     if config.engine.urls and config.devices.engines:
         raise RunError("engine.urls names engines that already run, and devices.engines starts some; unset one")
+    devices, takes_first_gpu = config.devices, config.model.device in ("auto", "cuda")
+    on_gpus = any(slot != "cpu" for slots in (*devices.engines, devices.trainer) for slot in slots)
+    if on_gpus and takes_first_gpu and not (devices.trainer and (devices.engines or config.engine.urls)):
+        missing = "engines" if devices.trainer else "trainer"
+        raise RunError(
+            f"the device map has no {missing}, which would take GPU 0; set devices.{missing} or model.device"
+        )
     if config.devices.engines:
         _check_sglang_is_installed(config.sglang.python or sys.executable)
     if not config.devices.engines and not config.devices.trainer:

@@ -15,6 +15,8 @@ from swe_events.models.experts import expert_shape
 from swe_events.models.hub import read_config
 from swe_events.stack.run_folder import RunFolder
 
+TRAINER_GRACE_S = 120
+"""To finish its step and write a checkpoint. If it is killed instead, the log makes up for both."""
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _SGLANG_KEEP_SET_CAP = 4096
 
@@ -46,6 +48,7 @@ def trainer(config: Config, folder: RunFolder) -> Launch:
     # A new file at each start, and no port.
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=", "--local-addr=127.0.0.1"]
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": str(config.trainer.threads)}
+    environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(TRAINER_GRACE_S)
     return alone._replace(
         command=[*torchrun, *rendezvous, *alone.command, f"--set=model.device={_kind(slots)}"],
         environment=alone.environment | environment | _LOOPBACK_ONLY | _visible(slots),

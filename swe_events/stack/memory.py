@@ -63,4 +63,6 @@ def _rank_bytes(config: Config, model: PreTrainedModel) -> int:
         else _ACTIVATIONS_PER_LAYER * len(layers)
     )
     activations = width * kept * model.config.hidden_size * trainer.micro_batch_tokens
-    return int(_PROCESS_BYTES + sharded + gathered + activations)
+    # The attention mask, and three fp32 copies of the logits if the keep-sets name a quarter of the vocabulary.
+    squares = trainer.micro_batch_tokens * (4 * trainer.micro_batch_tokens + 3 * model.config.vocab_size)
+    return int(_PROCESS_BYTES + sharded + gathered + activations + squares)

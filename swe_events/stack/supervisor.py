@@ -12,11 +12,9 @@ from swe_events.files import write_text
 from swe_events.stack.broker import Broker, wait_until_serving
 from swe_events.stack.child import Child, free_ports
 from swe_events.stack.downloads import Say
-from swe_events.stack.launches import Launch
+from swe_events.stack.launches import TRAINER_GRACE_S, Launch
 from swe_events.stack.run_folder import RunFolder
 
-TRAINER_GRACE_S = 120
-"""To finish its step and write a checkpoint. If it is killed instead, the log makes up for both."""
 _GRACE_S = 10
 
 

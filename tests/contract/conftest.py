@@ -19,7 +19,7 @@ TYPES = {
     "/end_weight_update": "EndWeightUpdateRequest",
 }
 # `/health` is not among these: during a pause it hangs, and then leaves SGLang reported as not ready.
-UNTYPED = {"/model_info", "/server_info", "/weights_checker", "/ready", "/flush_cache"}
+UNTYPED = {"/model_info", "/server_info", "/weights_checker", "/ready"}
 
 
 @pytest.fixture(scope="session")

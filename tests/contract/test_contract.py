@@ -31,7 +31,7 @@ from tests.builders import STEP_SETTINGS, assignment
 from tests.contract.servers import needs_sglang, sglang_server
 from tests.harness import eventually, join, served_engine
 from tests.learning import load_learner
-from tests.mixtures import RAMBLE
+from tests.mixtures import RAMBLE, perturb
 from tests.tiny import WORDS, make_model
 from tests.versions import Versions
 
@@ -87,8 +87,6 @@ async def open_rig(url, model, *overrides):
         async with connect_engines([url], 120, admin=True) as [engine]:
             rig = Rig(config, engine, model, Path(folder))
             await rig.updater.catch_up(rig.copy, audit=True)
-            async with httpx.AsyncClient() as http:  # Earlier tests used these version numbers for other weights.
-                await http.post(f"{url}/flush_cache", json={}, headers={"authorization": "Bearer test-key"})
             yield rig
 
 
@@ -190,6 +188,19 @@ async def test_new_request_after_an_update_reuses_no_old_kv(rig):
         await rig.updater.catch_up(rig.copy, audit=False)
         [generation] = await fleet.generate(PROMPT, [sampling(1)], [], 0)
     fresh = log_prob(rig.reference(1)(torch.tensor([PROMPT])).logits[0, -1], generation, 0)
+    assert fresh < 0 and generation.log_probs == pytest.approx([fresh], abs=1e-4)
+
+
+async def test_full_load_forgets_what_other_weights_cached_under_the_same_version(rig):
+    await rig.engine.pause()
+    await rig.engine.load_folder(perturb(rig.model, rig.folder / "other", 0.5), 0)
+    await rig.engine.resume()
+    request = Request(PROMPT, sampling(1))
+    await rig.engine.generate([request], [], 0)
+    await rig.engine.pause()
+    await EngineUpdater(rig.engine, rig.config.controller).catch_up(rig.copy, audit=False)
+    [generation] = await rig.engine.generate([request], [], 0)
+    fresh = log_prob(rig.reference(0)(torch.tensor([PROMPT])).logits[0, -1], generation, 0)
     assert fresh < 0 and generation.log_probs == pytest.approx([fresh], abs=1e-4)
 
 

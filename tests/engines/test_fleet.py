@@ -42,10 +42,13 @@ class Door:
     def __call__(self, app):
         async def guarded(scope, receive, send):
             if self.fails_after is not None and len(self.prompts) >= self.fails_after:
-                if self.how == "freezes":
+                generates = scope["path"] == "/generate"
+                if self.how == "freezes" or (self.how == "stays paused" and generates):
                     await anyio.sleep_forever()
-                if self.how == "error" or scope["path"] == "/generate":
-                    return await Response(status_code=500)(scope, receive, send)
+                if self.how == "talks nonsense":
+                    return await Response("[]")(scope, receive, send)
+                if self.how == "error" or generates or (self.how == "stays paused" and scope["path"] == "/ready"):
+                    return await Response(status_code=503)(scope, receive, send)
 
             async def noting():
                 message = await receive()
@@ -81,12 +84,15 @@ async def test_groups_are_spread_evenly_and_each_stays_on_one_engine(make_config
     assert sorted(len(door.prompts) - count for door, count in zip(doors, before, strict=True)) == [0, 8]
 
 
-@pytest.mark.parametrize("how", ["error", "freezes", "fails only to generate"])
+@pytest.mark.parametrize("how", ["error", "freezes", "fails only to generate", "talks nonsense", "stays paused"])
 async def test_requests_of_a_failing_engine_go_on_elsewhere_from_their_tokens(make_config, model, how):
     failing, spare = Door(fails_after=2, how=how), Door(fails_after=0)
     async with AsyncExitStack() as stack:
         urls = await start_engines(stack, make_config(), model, [failing, spare])
-        config, results = make_config(urls, "engine.slice_tokens=10", "engine.probe_timeout_s=2"), []
+        config, results = (
+            make_config(urls, "engine.slice_tokens=10", "engine.probe_timeout_s=2", "engine.max_pause_s=1"),
+            [],
+        )
         fleet = await stack.enter_async_context(open_fleet(config, model))
 
         async def generate():
@@ -119,7 +125,7 @@ async def test_completion_that_outgrows_the_context_is_cut_off_and_not_dropped(m
         urls = await start_engines(stack, make_config("engine.max_total_tokens=25"), model, [Door()])
         async with open_fleet(make_config(urls, "engine.slice_tokens=10"), model) as fleet:
             generations = await fleet.generate(PROMPT, [LONG] * 2, [], 0)
-    assert [(len(each.token_ids), each.finish_reason) for each in generations] == [(20, "length")] * 2
+    assert [(len(each.token_ids), each.finish_reason) for each in generations] == [(22, "length")] * 2
 
 
 async def test_engines_found_by_dns_join_and_leave(make_kafka_config, model, monkeypatch):
@@ -156,7 +162,7 @@ def piece(text, *spans):
 
 
 def test_stop_string_across_two_slices_ends_the_completion():
-    draft = Draft(PROMPT, LONG, ["\ndef"], lambda tokens: bytes(tokens).decode())
+    draft = Draft(PROMPT, LONG, ["\ndef"], lambda tokens: bytes(tokens).decode(), slice_tokens=8)
     draft.extend(piece("x\nd", (0, 0, 3)))
     assert not draft.is_finished
     draft.extend(piece("ef g():", (0, 0, 1), (1, 1, 4), (2, 4, 7)))
