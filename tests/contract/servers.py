@@ -80,7 +80,9 @@ def dynamo_frontend(port, discovery, logs):
 def dynamo_worker(config, model, port, discovery, logs, *, pinned):
     launch = _launch(config, model, free_ports(1)[0], 1, ["--served-model-name=policy"])
     flags = launch.command[launch.command.index("sglang.launch_server") + 1 :]
-    flags += [f"--engine-route={route}={method}" for route, method in WORKER_ROUTES.items()]
+    flags += [
+        f"--engine-route={route}={method}" for route, method in list(WORKER_ROUTES.items())[: 2 if pinned else None]
+    ]
     mended = [PYTHON, "-P", Path(__file__).with_name("dynamo_worker.py")]
     program = [PYTHON_OF_DYNAMO, "-m", "dynamo.sglang"] if pinned else mended
     environment = launch.environment | discovery | {"DYN_SYSTEM_PORT": str(port)}
