@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swe_events.logs import silence_logs
 from swe_events.models.hub import fetch_model
-from swe_events.rl.gradient import accumulate_gradients
+from swe_events.rl.gradient import Passes
 from swe_events.rl.hands import Hand
 from swe_events.tasks.builtin import builtin_tasks
 from swe_events.tasks.task import Task
@@ -33,7 +33,7 @@ def report(name: str, folder: Path, tasks: list[Task], scratch: Path) -> None:
     batch = anyio.run(sample_batch, perturb(folder, scratch / "perturbed" / name, NOISE), tasks, 4, 48)
     trainee, hand = load_trainee(folder), Hand(batch, [0.0] * len(batch), 1, learning=False)
     unforced, forced = (
-        accumulate_gradients(trainee, None, hand, STEP_SETTINGS.model_copy(update={"replay_routing": replay}))
+        Passes(trainee, hand, STEP_SETTINGS.model_copy(update={"replay_routing": replay})).run()
         for replay in (False, True)
     )
     print(

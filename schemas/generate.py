@@ -34,7 +34,7 @@ A config is a TOML file, and every key is optional. `--set key=value` overrides 
 A relative path starts from the file that names it, or from the working directory if given on the command line.
 
 `run` saves the config as `DIR/config.toml`. On resume, the keys you give go over the saved ones and each change is
-printed and logged. `name`, `seed`, `model.name`, `model.dtype` and `store.url` cannot change.
+printed and logged. `name`, `seed`, `model.name`, `model.dtype`, `trainer.optimizer` and `store.url` cannot change.
 """
 
 

@@ -94,6 +94,7 @@ class Intake:
     def _choose(self, step: int, batch: list[Episode], staleness: dict[int, int]) -> BatchChosen:
         trainer, newest = self._config.trainer, max(staleness)
         publishes = staleness[newest] + 1 >= self._config.weights.publish_every or step >= self._config.steps
+        rate = learning_rate(trainer, step, self._config.steps)
         return BatchChosen(
             run_id=self._run_id,
             epoch=self._journal.epoch,
@@ -101,15 +102,7 @@ class Intake:
             groups=sorted({episode.trajectory.group for episode in batch}),
             trajectory_ids=[episode.trajectory.id for episode in batch],
             version=newest + 1 if publishes else None,
-            settings=StepSettings(
-                learning_rate=learning_rate(trainer, step, self._config.steps),
-                weight_decay=trainer.weight_decay,
-                max_grad_norm=trainer.max_grad_norm,
-                max_ratio=trainer.max_ratio,
-                micro_batch_tokens=trainer.micro_batch_tokens,
-                replay_routing=trainer.replay_routing,
-                kl_weight=trainer.kl_weight,
-            ),
+            settings=StepSettings.model_validate(dict(trainer) | {"learning_rate": rate}),
         )
 
 

@@ -13,6 +13,7 @@ from swe_events.models.hub import companion_files, fetch_model
 from swe_events.models.ranks import Ranks
 from swe_events.models.trainee import Trainee
 from swe_events.rl.learner import Learner
+from swe_events.rl.own_functions import OwnFunctions
 from swe_events.store import Store
 from swe_events.weights.chain import latest_version, read_share, write_companion_files
 from swe_events.weights.share import Share
@@ -43,7 +44,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks) -> Loaded:
         share = Share(trainee.specs, filter(trainee.holds_part_of, (c for s in trainee.specs for c in chunks_of(s))))
         read_share(store, 0, share)
         trainee.load_chunks(share)
-    learner = Learner(trainee)
+    learner = Learner(trainee, OwnFunctions.named_in(config), muon=config.trainer.optimizer == "muon")
     if checkpoint:
         checkpoints.load(store, checkpoint, learner.state())
         learner.round_masters()

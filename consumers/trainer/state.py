@@ -90,6 +90,12 @@ class TrainerState:
             self._adopt(read_manifest(self._store, version))
 
     def train(self, decision: BatchChosen, batch: list[Episode], staleness: Mapping[int, int]) -> StepResult:
+        for key in ("advantage", "loss"):
+            if (recorded := getattr(decision.settings, key)) != getattr(self._config.trainer, key):
+                raise RunError(
+                    f"step {decision.step} is on record with trainer.{key} = {recorded}; "
+                    "resume with that, and change it once the run has stopped at a checkpoint"
+                )
         self._begin_step(decision)
         result = self._learner.step(batch, decision.settings, staleness)
         self.step = decision.step

@@ -17,7 +17,7 @@ class Checkpoint(Document):
 
     step: int
     shapes: dict[str, tuple[int, ...]]
-    """Of each whole fp32 tensor, named `<master|exp_avg|exp_avg_sq|step|buffer>/<its name in transformers>`."""
+    """Of each whole fp32 tensor, named `<master|exp_avg|exp_avg_sq|step|momentum|buffer>/<the model's name for it>`."""
     parts: list[CheckpointPart]
     positions: list[Position]
     """No earlier record of `trajectories`, `masks` or `routing` is needed after this step."""

@@ -47,7 +47,7 @@ def read_settings(file: Path | None, overrides: Iterable[str] = ()) -> Settings:
             raise RunError(f"{file} is not valid TOML: {error}") from error
         settings = _anchored(settings, file.parent)
     settings |= _anchored(dict(map(_parse_override, overrides)), Path.cwd())
-    if "tasks.reward" in settings:
+    if settings.keys() & {"tasks.reward", "trainer.loss", "trainer.advantage"}:
         settings.setdefault("tasks.import_path", str((file.parent if file else Path.cwd()).resolve()))
     return settings
 

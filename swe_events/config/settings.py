@@ -90,7 +90,7 @@ class TasksConfig(Section):
     reward: Function | None = None
     """`module:function`, called as `function(task, completion)`. If unset, passing the tests earns 1."""
     import_path: Path | None = None
-    """Where to look for the reward's module, besides the working directory. If unset, the config's folder."""
+    """Where your own functions' modules are, besides the working directory. If unset, the config's folder."""
     reward_timeout_s: float = Field(300, gt=0)
     """An episode is dropped if your reward function takes longer than this."""
 
@@ -121,7 +121,9 @@ class TrainerConfig(Section):
     batch_groups: int = Field(8, ge=1)
     """Groups in one step."""
     learning_rate: float = Field(2e-5, ge=0)
-    """AdamW's learning rate."""
+    """The peak learning rate."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` takes the layers' matrices, each expert's apart, and leaves the rest to AdamW, at one learning rate."""
     warmup_steps: int = Field(3, ge=0)
     """Steps over which the learning rate rises linearly."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -133,11 +135,21 @@ class TrainerConfig(Section):
     replay_routing: bool = True
     """A mixture of experts is trained on the experts that the engine chose. Switch it off only to compare."""
     weight_decay: float = Field(0, ge=0)
-    """AdamW's weight decay."""
+    """Decoupled weight decay."""
     max_grad_norm: float = Field(1, gt=0)
     """Gradients are scaled down to this norm."""
+    importance: Literal["truncate", "mask", "off"] = "truncate"
+    """An importance ratio is cut down to `max_ratio`, or counts as 0 outside `min_ratio` to `max_ratio`, or is 1."""
+    importance_level: Literal["token", "sequence"] = "token"
+    """With `sequence`, each token takes the product of its segment's ratios."""
+    min_ratio: float = Field(0.5, ge=0, le=1)
+    """The lowest ratio that `mask` keeps."""
     max_ratio: float = Field(2, ge=1)
-    """Each token's importance ratio is truncated to this."""
+    """The highest ratio."""
+    advantage: Function | None = None
+    """`module:function`, from a group's rewards to its advantages. If unset, each reward minus their mean."""
+    loss: Function | None = None
+    """`module:function` that gives each token's loss, in place of the importance-weighted policy gradient."""
     micro_batch_tokens: int = Field(1024, ge=1)
     """Tokens in one forward pass, counting shared prefixes once. A longer episode goes alone."""
     activation_checkpointing: bool = False

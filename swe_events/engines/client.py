@@ -102,7 +102,8 @@ class EngineClient:
         return float(reply.get("pause_s", 0))
 
     async def checksums(self) -> list[RankChecksums]:
-        ranks = (await self._admin("/weights_checker", {"action": "raw_checksum"}))["ranks"]
+        with reaching(self.url):
+            ranks = (await self._admin("/weights_checker", {"action": "raw_checksum"}))["ranks"]
         places = [(rank["parallelism_info"] or [{}])[0] for rank in ranks]
         return [
             RankChecksums(rank["checksums"], place.get("tp_rank", 0), place.get("tp_size", 1))

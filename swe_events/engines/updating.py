@@ -133,7 +133,10 @@ class EngineUpdater:
     async def _audit(self, copy: HostCopy) -> None:
         if not self._audits:
             return
-        theirs, traits = await self.engine.checksums(), await self.engine.traits()
+        try:
+            theirs, traits = await self.engine.checksums(), await self.engine.traits()
+        except EngineRefused as error:
+            raise EngineRefused(f'{error}; for SGLang before 1.0, set controller.audit_skip = ["*"]') from error
         self._layouts = await anyio.to_thread.run_sync(audit, copy, theirs, traits, self._config.audit_skip)
 
 

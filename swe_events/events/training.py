@@ -19,6 +19,12 @@ class StepSettings(Part):
     micro_batch_tokens: int
     replay_routing: bool = True
     kl_weight: float = 0
+    importance: Literal["truncate", "mask", "off"] = "truncate"
+    importance_level: Literal["token", "sequence"] = "token"
+    min_ratio: float = 0.5
+    advantage: str | None = None
+    loss: str | None = None
+    """With `advantage`, the names of the user's own functions."""
 
 
 class TrainerStarted(Event):
@@ -88,6 +94,14 @@ class Metrics(Part):
     scored_tokens: Count
     """Those the trainer ran. Episodes with zero advantage are left out, unless all have it."""
     mean_keep_set: float
+    median_keep_set: float | None = None
+    max_keep_set: Count | None = None
+    ratio_p01: float | None = None
+    ratio_p50: float | None = None
+    ratio_p99: float | None = None
+    """Quantiles of the scored tokens' importance ratios, from at most about 10,000 of each rank's."""
+    clipped_share: float | None = None
+    """The share of scored tokens whose ratio was truncated or masked."""
     rerouted_share: float | None = None
     """The share of tokens for which the trainer would have chosen other experts in some layer. Null if dense."""
     reference_kl: float | None = None

@@ -59,6 +59,9 @@ class Routers:
                 hooks.enter_context(router.register_forward_hook(partial(self._route, layer, forced)))
             yield
 
+    def parameters(self) -> set[torch.nn.Parameter]:
+        return {parameter for router in self._by_layer.values() for parameter in router.parameters()}
+
     def own_choices(self) -> Tensor:
         """What the routers chose, or would have, in the last pass: [tokens, layers, k], with zeros in dense layers."""
         dense = torch.zeros_like(self._own[self.layers[0]])

@@ -9,7 +9,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -17,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from swe_events.models.policy import allocate, empty_model, loading, read_all, switch_to_tree_attention
 from swe_events.models.ranks import Ranks
 from swe_events.models.routers import Routers
+from swe_events.models.shards import first_element, gathered, local
 from swe_events.models.slices import DTYPE_NAMES, as_tensor, published_slices
 from swe_events.weights.share import Share
 from swe_events.weights.tensors import Chunk, TensorSpec
@@ -88,9 +88,7 @@ class Trainee:
         for chunk in share.chunks:
             wanted[self._slices[chunk.spec.name].tensor].append(chunk)
         for tensor in dict.fromkeys(part.tensor for part in self._slices.values()):
-            whole = tensor
-            if isinstance(tensor, DTensor):
-                whole = sharded_like(tensor, tensor.to_local().to(self.dtype)).full_tensor()  # type: ignore[attr-defined]
+            whole = gathered(tensor, local(tensor).to(self._served_dtype(tensor)))
             for chunk in wanted[tensor]:
                 values = whole.reshape(-1)[self._slices[chunk.spec.name].start :][chunk.start : chunk.stop]
                 as_tensor(share[chunk], chunk.spec.dtype).copy_(values)
@@ -107,30 +105,9 @@ class Trainee:
     def _overlap(self, name: str, start: int, stop: int) -> tuple[Tensor, int]:
         """This rank's part of a range of a published tensor, flat, and how far into the range that begins."""
         part = self._slices[name]
-        offset = part.start - _first_element(part.tensor)
+        offset = part.start - first_element(part.tensor)
         return local(part.tensor).view(-1)[max(0, start + offset) : max(0, stop + offset)], max(0, -start - offset)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, sharing their memory."""
-    with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def sharded_like(model_tensor: Tensor, rows: Tensor) -> Tensor:
-    """The inverse of `local`."""
-    if not isinstance(model_tensor, DTensor):
-        return rows
-    mesh, placements = model_tensor.device_mesh, model_tensor.placements
-    return DTensor.from_local(rows, mesh, placements, shape=model_tensor.shape, stride=model_tensor.stride())
-
-
-def _first_element(tensor: Tensor) -> int:
-    if not isinstance(tensor, DTensor):
-        return 0
-    shards = tensor.device_mesh["shard"]
-    return shards.get_local_rank() * -(-len(tensor) // shards.size()) * (tensor.numel() // len(tensor))

@@ -2,14 +2,22 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+Advantage = Callable[[list[float]], list[float]]
+"""From one group's rewards to its advantages."""
 
 
-def group_advantages(rewards: Sequence[float], groups: Sequence[int]) -> list[float]:
-    """Each reward minus its group's mean. Groups may be interleaved and of any size."""
+def minus_mean(rewards: list[float]) -> list[float]:
+    # This mean is exact, so equal rewards give exactly zero. Adam would blow a rounding error up to a full step.
+    mean = statistics.mean(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def group_advantages(rewards: Sequence[float], groups: Sequence[int], rule: Advantage = minus_mean) -> list[float]:
+    """Groups may be interleaved and of any size."""
     by_group = defaultdict(list)
     for reward, group in zip(rewards, groups, strict=True):
         by_group[group].append(reward)
-    # This mean is exact, so equal rewards give exactly zero. Adam would blow a rounding error up to a full step.
-    means = {group: statistics.mean(members) for group, members in by_group.items()}
-    return [reward - means[group] for reward, group in zip(rewards, groups, strict=True)]
+    advantages = {group: iter(rule(members)) for group, members in by_group.items()}
+    return [next(advantages[group]) for group in groups]

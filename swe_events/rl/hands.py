@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from swe_events.events import ExpertChoices, KeepSets, Trajectory
-from swe_events.rl.advantages import group_advantages
+from swe_events.rl.advantages import Advantage, group_advantages, minus_mean
 from swe_events.rl.episode import Episode
 
 
@@ -48,13 +48,13 @@ class Hand:
         return cls(episodes, arrays["advantages"].tolist(), int(arrays["step"][0]), bool(arrays["step"][1]))
 
 
-def deal(batch: Sequence[Episode], ranks: int, *, score_all: bool) -> list[Hand]:
+def deal(batch: Sequence[Episode], ranks: int, rule: Advantage = minus_mean, *, score_all: bool) -> list[Hand]:
     """Hands are runs of the batch, which keeps most groups, and so their shared prompts, on one rank.
 
     Episodes with zero advantage have no gradient and are left out, unless `score_all`.
     """
     groups = [episode.trajectory.group for episode in batch]
-    advantages = group_advantages([episode.trajectory.reward or 0.0 for episode in batch], groups)
+    advantages = group_advantages([episode.trajectory.reward or 0.0 for episode in batch], groups, rule)
     chosen = [number for number, advantage in enumerate(advantages) if advantage or score_all]
     learning = bool(chosen)
     if not learning:  # One group is scored all the same, so that a mismatch cannot go unseen.

@@ -11,15 +11,9 @@ def replayed_log_probs(kept_logits: Tensor, sampled: Tensor) -> Tensor:
     return kept_logits.log_softmax(-1).gather(-1, sampled[:, None]).squeeze(-1)
 
 
-def truncated_importance_loss(
-    log_probs: Tensor, engine_log_probs: Tensor, advantages: Tensor, max_ratio: float
-) -> Tensor:
-    """The sum over tokens of a loss whose gradient is -min(ratio, max_ratio) * advantage * grad(log-prob).
-
-    All tensors: [tokens]. The ratio corrects for stale weights; truncating it bounds the variance.
-    """
-    ratios = (log_probs.detach() - engine_log_probs).exp().clamp(max=max_ratio)
-    return -(ratios * advantages * log_probs).sum()
+def policy_gradient_loss(log_probs: Tensor, weights: Tensor, advantages: Tensor) -> Tensor:
+    """For each token, a loss whose gradient is -weight * advantage * grad(log-prob). All tensors: [tokens]."""
+    return -weights.detach() * advantages * log_probs
 
 
 def kl_mismatch(log_ratios: Tensor) -> Tensor:

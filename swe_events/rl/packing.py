@@ -59,6 +59,10 @@ class MicroBatch:
     def nodes(self) -> list[NewNodes]:
         return [tree.take_new() for tree in self.trees.values()]
 
+    def sequences(self, device: torch.device) -> Tensor:
+        """The number of each sampled token's segment."""
+        return torch.repeat_interleave(torch.tensor([len(each.sizes) for each in self.keep_sets])).to(device)
+
     def experts(self, device: torch.device) -> Tensor | None:
         """The engine's choices at every node: [nodes, layers, k]."""
         rows = [each for group in self.trees for each in self._experts[group]]

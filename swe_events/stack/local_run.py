@@ -18,6 +18,7 @@ from swe_events.config import Config
 from swe_events.config.loading import Settings
 from swe_events.events import Dropped, EngineStatus, Step
 from swe_events.models.hub import check_model, fetch_model
+from swe_events.rl.own_functions import OwnFunctions
 from swe_events.stack import launches, progress
 from swe_events.stack.broker import Broker
 from swe_events.stack.devices import check_devices
@@ -54,6 +55,7 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say) -> dict[str,
 
 async def _check_before_downloads(config: Config, say: Say) -> TaskSet:
     tasks = load_tasks(config.tasks)
+    OwnFunctions.named_in(config)
     open_store(config).check()
     async with open_grader(config):
         pass

@@ -1,21 +1,19 @@
 """From a completion to a reward. A failure of ours, or of a user's grader, is never a reward."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anyio
 import anyio.to_thread
 
 from swe_events.config import Config
+from swe_events.config.functions import import_function
 from swe_events.config.settings import TasksConfig
-from swe_events.errors import RunError, one_line
+from swe_events.errors import one_line
 from swe_events.events import Failure, Verdict
 from swe_events.tasks.grading import run_tests
 from swe_events.tasks.sandbox import Sandbox, SandboxError, open_sandbox
@@ -45,7 +43,7 @@ Grader = Callable[[Task, str, bool], Awaitable[Score]]
 @asynccontextmanager
 async def open_grader(config: Config) -> AsyncIterator[Grader]:
     if config.tasks.reward:
-        function = _import_reward(config.tasks.reward, config.tasks.import_path)
+        function = import_function("tasks.reward", config.tasks.reward, config.tasks.import_path, "task", "completion")
         yield partial(_score_by_function, function, config.tasks, anyio.Semaphore(CONCURRENT_REWARDS))
     else:
         async with open_sandbox(config.sandbox) as sandbox:
@@ -87,17 +85,3 @@ async def _score_by_function(
         detail = f"{config.reward} returned {reward!r:.100}, not a number within ±{MAX_REWARD:g}"
         return Score(None, failure=Failure(reason="reward_error", detail=detail))
     return Score(float(reward), Verdict(passed=float(reward) >= 1))
-
-
-def _import_reward(name: str, import_path: Path | None) -> Callable[..., Any]:
-    module, _, attribute = name.partition(":")
-    sys.path += [str(folder) for folder in (import_path, Path.cwd()) if folder and str(folder) not in sys.path]
-    try:
-        function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
-        inspect.signature(function).bind("task", "completion")
-    except Exception as error:
-        raise RunError(
-            f"cannot use tasks.reward {name} ({one_line(error)}); "
-            f"define {attribute}(task, completion) in {module}.py, beside the config"
-        ) from error
-    return function

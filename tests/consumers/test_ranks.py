@@ -13,6 +13,7 @@ from swe_events.config.loading import to_toml, with_settings
 from swe_events.consumers import trainer
 from swe_events.consumers.trainer import checkpoints
 from swe_events.rl.hands import Hand, deal
+from swe_events.rl.learner import Learner
 from swe_events.stack import launches
 from swe_events.stack.run_folder import RunFolder
 from swe_events.store import open_store
@@ -22,7 +23,7 @@ from swe_events.weights.share import share_of
 from swe_events.weights.tensors import TensorSpec, Weights
 from tests.builders import group_events
 from tests.harness import join
-from tests.learning import load_learner
+from tests.learning import load_learner, load_trainee
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.anyio
@@ -66,7 +67,7 @@ async def train_on(ranks, config, tmp_path):
 
 
 async def outcome(config):
-    state = load_learner(Path(config.model.name)).state()
+    state = Learner(load_trainee(Path(config.model.name)), muon=config.trainer.optimizer == "muon").state()
     async with join_run(config, "test") as bus:
         checkpoints.load(bus.store, checkpoints.read(bus.store, config.steps), state)
         metrics = [
@@ -81,7 +82,7 @@ async def assert_same_run(config, alone, tmp_path):
     (state, metrics), (expected_state, expected_metrics) = await outcome(config), await outcome(alone)
     assert metrics == [pytest.approx(each, rel=1e-3, abs=1e-6) for each in expected_metrics]
     # Adam divides by the gradient's size, so float error in a tiny one shows in the master.
-    for kind, tolerance in (("master/", 2e-5), ("exp_avg/", 1e-5), ("buffer/", 0), ("step/", 0)):
+    for kind, tolerance in (("master/", 2e-5), ("exp_avg/", 1e-5), ("momentum/", 1e-5), ("buffer/", 0), ("step/", 0)):
         ours, theirs = ({name: each[name] for name in each if kind in name} for each in (state, expected_state))
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
     write_version(open_store(config), config.steps, tmp_path / "exported")
@@ -90,10 +91,11 @@ async def assert_same_run(config, alone, tmp_path):
 
 
 async def test_two_ranks_give_the_update_of_one(configure, tmp_path):
-    config = configure("two", "trainer.activation_checkpointing=true", "trainer.kl_weight=0.1")
+    options = ["trainer.kl_weight=0.1", "trainer.optimizer=muon"]
+    config = configure("two", "trainer.activation_checkpointing=true", *options)
     await deliver(config)
     await train_on(2, config, tmp_path)
-    await assert_same_run(config, configure("one", "trainer.kl_weight=0.1"), tmp_path)
+    await assert_same_run(config, configure("one", *options), tmp_path)
     first, second = read_manifest(open_store(config), 1).delta.shards
     assert first.stop <= second.start
 

@@ -183,3 +183,46 @@ async def test_version_that_a_replaced_trainer_finishes_late_stands(configure, m
     store = open_store(config)
     first, second, third = (read_manifest(store, version).checksum for version in range(3))
     assert first == second != third == write_version(store, 2, tmp_path / "model").checksum()
+
+
+OWN_FUNCTIONS = """
+def reversed_advantage(rewards):
+    return [sum(rewards) / len(rewards) - reward for reward in rewards]
+
+def reversed_loss(log_probs, engine_log_probs, advantages, sequences):
+    return (log_probs.detach() - engine_log_probs).exp().clamp(max=2) * advantages * log_probs
+
+def too_few(rewards):
+    return rewards[1:]
+
+def one_number(log_probs, engine_log_probs, advantages, sequences):
+    return log_probs.sum()
+"""
+
+
+@pytest.fixture
+def own_functions(tmp_path):
+    (tmp_path / "own_training.py").write_text(OWN_FUNCTIONS)
+    return f"tasks.import_path={tmp_path}"
+
+
+async def test_own_advantage_and_loss_that_cancel_out_train_like_ours(configure, undisturbed, own_functions):
+    names = ["trainer.advantage=own_training:reversed_advantage", "trainer.loss=own_training:reversed_loss"]
+    await deliver(configure(), range(8))
+    await trainer.serve(configure(own_functions, *names))
+    assert await outcome(configure()) == undisturbed
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("trainer.advantage=own_training:too_few", "return a finite number for each reward"),
+        ("trainer.loss=own_training:one_number", "one loss for each token"),
+    ],
+)
+async def test_faulty_own_function_is_named_and_its_step_is_not_executed_with_another(
+    configure, own_functions, setting, cause
+):
+    await deliver(configure(), range(2))
+    assert cause in str(await failure_of(configure(own_functions, setting)))
+    assert "step 1 is on record with trainer." in str(await failure_of(configure()))

@@ -3,6 +3,8 @@ import hashlib
 import anyio
 import pytest
 
+from swe_events.config.settings import ControllerConfig
+from swe_events.engines.client import RankChecksums
 from swe_events.engines.faults import EngineRefused
 from swe_events.engines.updating import EngineUpdater
 from swe_events.store import open_store
@@ -61,6 +63,21 @@ async def test_sparse_dense_and_empty_patches_are_exact_and_spare_a_request_in_f
     labels = [span["version"] for span in meta["weight_versions"]]
     assert (meta["completion_tokens"], meta["num_retractions"]) == (2000, 0)
     assert labels == sorted(labels) and len(labels) > 1
+
+
+async def test_engine_that_fails_its_audit_stays_paused_and_is_not_loaded_again_at_once(rig, monkeypatch):
+    audits = []
+
+    async def wrong_checksums():
+        audits.append(await anyio.sleep(0.5))
+        return [RankChecksums(dict.fromkeys(rig.copy.weights.bits, "0"), 0, 1)]
+
+    monkeypatch.setattr(rig.engine, "checksums", wrong_checksums)
+    updater = EngineUpdater(rig.engine, ControllerConfig())
+    for _ in range(2):
+        with pytest.raises(EngineRefused, match="differ from version 0"):
+            await updater.catch_up(rig.copy, audit=False)
+    assert (len(audits), await rig.engine.is_paused(10)) == (1, True)
 
 
 async def test_patch_that_was_staged_and_abandoned_leaves_no_trace(rig):

@@ -1,3 +1,6 @@
+import dataclasses
+import math
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -20,16 +23,19 @@ def mixed_batch():
     return join(group_events(0, (1.0, 0.0, 0.0)) + group_events(1, (0.5, 0.5)) + group_events(2, kept=(7, 9, 11)))
 
 
-def reference_gradient(folder, batch, advantages):
+def reference_gradient(folder, batch, advantages, weigh=lambda own, _: min(2.0, own)):
     """Stock attention, one episode at a time, the whole vocabulary, in float64."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     for episode, advantage in zip(batch, advantages, strict=True):
         [segment] = episode.trajectory.segments
         logits = model(torch.tensor([segment.token_ids])).logits[0]
-        for place, kept, engine in zip((2, 3), episode.keep_sets.to_lists(), segment.log_probs, strict=True):
-            log_prob = logits[place - 1, segment.token_ids[place]] - logits[place - 1, kept].logsumexp(0)
-            ratio = min(2.0, (log_prob - engine).exp().item())
-            (-ratio * advantage * log_prob / (2 * len(batch))).backward(retain_graph=True)
+        log_probs = [
+            logits[place - 1, segment.token_ids[place]] - logits[place - 1, kept].logsumexp(0)
+            for place, kept in zip((2, 3), episode.keep_sets.to_lists(), strict=True)
+        ]
+        ratios = [(ours - engine).exp().item() for ours, engine in zip(log_probs, segment.log_probs, strict=True)]
+        for log_prob, ratio in zip(log_probs, ratios, strict=True):
+            (-weigh(ratio, math.prod(ratios)) * advantage * log_prob / (2 * len(batch))).backward(retain_graph=True)
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
@@ -41,6 +47,32 @@ def test_gradient_matches_a_float64_reference_however_the_batch_is_split(learner
     expected = reference_gradient(tiny_model, mixed_batch(), [2 / 3, -1 / 3, -1 / 3, 0, 0, 0.5, -0.5])
     for name, gradient in expected.items():
         torch.testing.assert_close(actual[name].double(), gradient, atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("importance", "level", "weigh"),
+    [
+        ("off", "token", lambda own, whole: 1),
+        ("mask", "token", lambda own, whole: own * (0.5 <= own <= 1.1)),
+        ("truncate", "sequence", lambda own, whole: min(whole, 1.1)),
+        ("mask", "sequence", lambda own, whole: whole * (0.5 <= whole <= 1.1)),
+    ],
+)
+def test_each_kind_of_importance_weight_reaches_the_gradient(other_model, importance, level, weigh):
+    def second_token_was_less_likely(episode):
+        [segment] = episode.trajectory.segments
+        segments = [segment.model_copy(update={"log_probs": [-1.0 - episode.trajectory.index, -0.05]})]
+        return dataclasses.replace(episode, trajectory=episode.trajectory.model_copy(update={"segments": segments}))
+
+    learner, batch = load_learner(other_model), [second_token_was_less_likely(each) for each in mixed_batch()]
+    update = {"importance": importance, "importance_level": level, "max_ratio": 1.1, "max_grad_norm": 1e9}
+    metrics, _ = learner.step(batch, STEP_SETTINGS.model_copy(update=update), {0: 0})
+    expected = reference_gradient(other_model, batch, [2 / 3, -1 / 3, -1 / 3, 0, 0, 0.5, -0.5], weigh)
+    torch.testing.assert_close(first_gradients(learner), expected, atol=1e-6, rtol=1e-3, check_dtype=False)
+    assert metrics.grad_norm > 0 and (0 < metrics.clipped_share < 1) == (importance != "off")
+    assert metrics.ratio_p01 < metrics.ratio_p50 < metrics.ratio_p99 and metrics.ratio_p50 == pytest.approx(
+        math.exp(0.05)
+    )
 
 
 def test_shared_prefix_is_packed_once():

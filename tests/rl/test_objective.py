@@ -2,9 +2,13 @@ import math
 
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
+from swe_events.engines.local.sampling import find_nucleus
 from swe_events.rl.advantages import group_advantages
-from swe_events.rl.objective import kl_mismatch, replayed_log_probs, truncated_importance_loss
+from swe_events.rl.importance import masked, truncated, whole_sequence
+from swe_events.rl.objective import kl_mismatch, policy_gradient_loss, replayed_log_probs
 
 
 def test_equal_rewards_and_lone_episodes_have_exactly_zero_advantage():
@@ -21,11 +25,40 @@ def test_log_prob_is_renormalised_over_the_keep_set():
     assert kept.grad[1].tolist() == [0, 0, 0]
 
 
-def test_gradient_is_the_truncated_ratio_times_the_advantage():
+@given(st.lists(st.lists(st.floats(-3, 3, width=32), min_size=1, max_size=6), min_size=1, max_size=4), st.booleans())
+def test_importance_weights_match_a_float64_reference(sequences, per_sequence):
+    ratios = [math.exp(math.fsum(each) if per_sequence else value) for each in sequences for value in each]
+    assume(all(abs(ratio / bound - 1) > 1e-4 for ratio in ratios for bound in (0.5, 2)))
+    log_ratios = torch.tensor([value for each in sequences for value in each])
+    if per_sequence:
+        log_ratios = whole_sequence(log_ratios, torch.tensor([n for n, each in enumerate(sequences) for _ in each]))
+    assert truncated(log_ratios, 2).tolist() == pytest.approx([min(ratio, 2) for ratio in ratios], rel=1e-4)
+    assert masked(log_ratios, 0.5, 2).tolist() == pytest.approx([r * (0.5 <= r <= 2) for r in ratios], rel=1e-4)
+
+
+def test_gradient_is_the_weight_times_the_advantage_and_does_not_flow_through_the_weight():
     log_probs = torch.tensor([0.2, 0.5, 0.9]).log().requires_grad_()
-    engine = torch.tensor([0.4, 0.5, 0.1]).log()
-    truncated_importance_loss(log_probs, engine, torch.tensor([1.0, -2.0, 0.5]), max_ratio=2).backward()
+    weights = truncated(log_probs - torch.tensor([0.4, 0.5, 0.1]).log(), 2)
+    policy_gradient_loss(log_probs, weights, torch.tensor([1.0, -2.0, 0.5])).sum().backward()
     assert log_probs.grad.tolist() == pytest.approx([-0.5, 2, -1])
+
+
+def test_punishing_a_tail_token_lifts_the_leader_and_lowers_entropy_unless_top_p_keeps_it_out():
+    logits = torch.tensor([[0.7, 0.25, 0.05]], dtype=torch.float64).log().requires_grad_()
+
+    def step_after_a_bad(token, kept):
+        log_prob = replayed_log_probs(logits[:, :kept], torch.tensor([token]))
+        return -torch.autograd.grad(policy_gradient_loss(log_prob, torch.ones(1), -torch.ones(1)), logits)[0][0]
+
+    def entropy(values):
+        return torch.distributions.Categorical(logits=values).entropy().item()
+
+    from_tail = step_after_a_bad(2, kept=3)
+    assert from_tail.tolist() == pytest.approx([0.7, 0.25, -0.95])
+    assert (entropy(logits), entropy(logits + 0.1 * from_tail)) == pytest.approx((0.7460, 0.7207), abs=1e-4)
+    # Top-p 0.9 keeps two tokens. The tail is never sampled, and with replay nothing moves it.
+    assert len(find_nucleus(logits[0].detach(), 1, 0.9, 3).ids) == 2
+    assert [step_after_a_bad(token, kept=2)[2].item() for token in (0, 1)] == [0, 0]
 
 
 def test_mismatch_estimates_the_kl_from_engine_to_trainer():
