@@ -65,7 +65,7 @@ async def assert_trained(steps, is_mixture):
     assert any(len(episode.tokens_by_version()) > 1 for episode in episodes)
     # Not all are exact: a request that meets an update has its prompt computed by the version before.
     exact = {episode.tokens_by_version()[0][0] for episode in episodes if first_span_gap(bus.store, episode) < 1e-4}
-    assert len(exact) >= 3
+    assert exact > {0}
     return [(each["engine"], each["audited"]) for each in status["engines"] if each["checksum"] == status["checksum"]]
 
 
