@@ -33,7 +33,8 @@ def check_devices(config: Config, model_folder: Path, say: Say) -> None:
 
     needs, totals = estimate_memory(config, model_folder), Counter[Slot]()
     for need in needs:
-        say(f"Memory for {need.role}: about {need.size / _GB:.3g} GB on each of {', '.join(map(_name, need.slots))}")
+        places = ", ".join(map(_name, dict.fromkeys(need.slots)))
+        say(f"Memory for {need.role}: about {need.size / _GB:.3g} GB a rank, on {places}")
         for slot in need.slots:
             totals[slot] += need.size
     for slot, size in totals.items():
