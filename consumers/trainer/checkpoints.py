@@ -19,6 +19,7 @@ from swe_events.errors import RunError, one_line
 from swe_events.models.ranks import Ranks
 from swe_events.store import Store
 from swe_events.store.documents import read_document
+from swe_events.weights.share import gather_lists
 
 from .checkpoint_storage import PartReader, PartWriter
 
@@ -33,7 +34,7 @@ def save(store: Store, ranks: Ranks, step: int, state: dict[str, Tensor], positi
         own = {name: tensor for name, tensor in state.items() if ranks.rank == 0 or isinstance(tensor, DTensor)}
         with _plain_errors(f"cannot save the checkpoint of step {step}"):
             dcp.save(own, storage_writer=writer, no_dist=True)
-    parts = [part for each in ranks.gather(_PARTS.dump_json(writer.parts)) for part in _PARTS.validate_json(each)]
+    parts = gather_lists(ranks, _PARTS, writer.parts)
     if ranks.rank == 0:
         shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         index = Checkpoint(step=step, shapes=shapes, parts=parts, positions=positions)

@@ -17,7 +17,7 @@ from swe_events.rl.own_functions import OwnFunctions
 from swe_events.store import Store
 from swe_events.weights.chain import latest_version, read_share, write_companion_files
 from swe_events.weights.share import Share
-from swe_events.weights.tensors import chunks_of
+from swe_events.weights.tensors import all_chunks
 
 from . import checkpoints
 
@@ -41,7 +41,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks) -> Loaded:
     if not is_published:
         trainee.load_folder(folder)
     elif not checkpoint:
-        share = Share(trainee.specs, filter(trainee.holds_part_of, (c for s in trainee.specs for c in chunks_of(s))))
+        share = Share(trainee.specs, filter(trainee.holds_part_of, all_chunks(trainee.specs)))
         read_share(store, 0, share)
         trainee.load_chunks(share)
     learner = Learner(trainee, OwnFunctions.named_in(config), muon=config.trainer.optimizer == "muon")

@@ -74,8 +74,7 @@ class EngineClient:
         body |= {"return_flat_raw_sampling_mask": True, "return_flat_raw_sampling_mask_b64": True}
         with reaching(self.url):
             replies = zip(await self._call("/generate", body), requests, strict=True)
-            generations = [read_reply(reply, request, experts, self.url) for reply, request in replies]
-        return [each.with_later_boundaries() if overlaps else each for each in generations]
+            return [read_reply(reply, request, experts, self.url, overlaps=overlaps) for reply, request in replies]
 
     async def pause(self, *, keep_kv: bool = True) -> None:
         """Requests freeze. An update without this waits for them all to finish."""

@@ -96,8 +96,8 @@ class DynamoFrontend(EngineClient):
             body |= {key: body[key][0] for key in ("input_ids", "sampling_params")} | {"stream": True}
             try:
                 with reaching(self.url):
-                    generation = read_reply(await self._stream(body), request, experts, self.url)
-                generations[place] = generation.with_later_boundaries() if overlaps else generation
+                    reply = await self._stream(body)
+                    generations[place] = read_reply(reply, request, experts, self.url, overlaps=overlaps)
             except EngineUnavailable as error:
                 faults.append(error)
 

@@ -73,7 +73,9 @@ class Generation:
         return replace(self, versions=moved)
 
 
-def read_reply(reply: dict[str, Any], request: Request, experts: ExpertShape | None, url: str) -> Generation:
+def read_reply(
+    reply: dict[str, Any], request: Request, experts: ExpertShape | None, url: str, *, overlaps: bool
+) -> Generation:
     """Engines ignore options they were not started for, so everything we asked for is looked for."""
     meta, tokens = reply["meta_info"], reply.get("output_ids") or []
     if not tokens:
@@ -89,7 +91,8 @@ def read_reply(reply: dict[str, Any], request: Request, experts: ExpertShape | N
         raise UnpublishedWeights(f"engine {url} sampled from weights that were never published")
     versions = [VersionSpan.model_validate(span) for span in meta["weight_versions"]]
     rows = None if choices is None else choices[len(choices) - inputs :]
-    return Generation(tokens, log_probs, keep_sets, versions, meta["finish_reason"]["type"], rows)
+    generation = Generation(tokens, log_probs, keep_sets, versions, meta["finish_reason"]["type"], rows)
+    return generation.with_later_boundaries() if overlaps else generation
 
 
 def _keep_sets(meta: dict[str, Any], url: str) -> tuple[KeepSets, list[float]]:

@@ -14,7 +14,7 @@ from swe_events.weights.frames import Applied, Frame, apply_frame, apply_frames,
 from swe_events.weights.manifest import SHARD_MAGIC, Blob, Manifest, Shard, Snapshot, manifest_key
 from swe_events.weights.share import Share
 from swe_events.weights.tensor_file import WEIGHTS_FILE, create_tensor_file
-from swe_events.weights.tensors import BadWeights, Weights, chunks_of, combine_digests
+from swe_events.weights.tensors import BadWeights, Weights, all_chunks, combine_digests
 
 Fetch = Callable[[Blob], bytes]
 """Returns an object's bytes, verified."""
@@ -152,7 +152,7 @@ def write_version(store: Store, version: int, folder: Path) -> Weights:
 
 def read_share(store: Store, version: int, share: Share) -> None:
     """Rebuild some chunks of any version, from only the shards that hold them."""
-    everything, wanted = [chunk for spec in share.specs for chunk in chunks_of(spec)], set(share.chunks)
+    everything, wanted = all_chunks(share.specs), set(share.chunks)
     starts = [(chunk.spec.name, chunk.start) for chunk in everything]
     for link in path_to(store, version):
         source, snapshot = f"version {link.manifest.version}", link.manifest.snapshot

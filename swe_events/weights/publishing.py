@@ -11,7 +11,7 @@ from swe_events.weights import codecs
 from swe_events.weights.chain import read_manifest
 from swe_events.weights.frames import Encoded, encode_frames
 from swe_events.weights.manifest import SHARD_MAGIC, Delta, Manifest, Shard, Snapshot, manifest_key, put_blob
-from swe_events.weights.share import Alone, Peers, Share
+from swe_events.weights.share import Alone, Peers, Share, gather_lists
 from swe_events.weights.tensors import Weights, combine_digests
 
 _SHARDS = TypeAdapter(list[Shard])
@@ -79,9 +79,7 @@ class Publisher:
             start, stop = (first.spec.name, first.start), (last.spec.name, last.stop)
             shards.append(Shard(**dict(blob), codec=codec.name, start=start, stop=stop))
             digests += [encoded.digest for encoded in run]
-        everyones = [
-            shard for each in self.peers.gather(_SHARDS.dump_json(shards)) for shard in _SHARDS.validate_json(each)
-        ]
+        everyones = gather_lists(self.peers, _SHARDS, shards)
         return everyones, combine_digests(new.specs, self.peers.gather(b"".join(digests)))
 
 

@@ -1,11 +1,14 @@
 """Some of a model's chunks. Each rank of a trainer diffs and uploads one run of them, so none needs the whole."""
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from swe_events.weights.tensors import Bits, Chunk, TensorSpec, chunks_of, combine_digests, digest, in_parallel
+
+Item = TypeVar("Item")
 
 
 class Peers(Protocol):
@@ -23,6 +26,11 @@ class Alone:
 
     def gather(self, data: bytes) -> list[bytes]:
         return [data]
+
+
+def gather_lists(peers: Peers, kind: TypeAdapter[list[Item]], own: list[Item]) -> list[Item]:
+    """Every rank's items, end to end, on every rank."""
+    return [item for each in peers.gather(kind.dump_json(own)) for item in kind.validate_json(each)]
 
 
 class Share:

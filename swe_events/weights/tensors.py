@@ -72,6 +72,10 @@ def chunks_of(spec: TensorSpec) -> Iterator[Chunk]:
     return (Chunk(spec, start, min(start + CHUNK_ELEMENTS, length)) for start in range(0, length, CHUNK_ELEMENTS))
 
 
+def all_chunks(specs: Iterable[TensorSpec]) -> list[Chunk]:
+    return [chunk for spec in specs for chunk in chunks_of(spec)]
+
+
 class Weights:
     """Tensors in name order. Their bits may be arrays in memory or maps of a file."""
 
@@ -88,7 +92,7 @@ class Weights:
 
     @cached_property
     def chunks(self) -> list[Chunk]:
-        return [chunk for spec in self.specs for chunk in chunks_of(spec)]
+        return all_chunks(self.specs)
 
     @property
     def size(self) -> int:
