@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from swe_events.cli import evaluating, inspecting, replaying, running, services, tasks, weights
+from swe_events.cli import doctor, evaluating, inspecting, replaying, running, services, tasks, weights
 from swe_events.errors import REFUSED_EXIT_CODE, RunError, one_line, root_cause
 
 
@@ -23,6 +23,7 @@ def build_app() -> typer.Typer:
     app.command()(replaying.replay)
     app.command("eval")(evaluating.evaluate)
     app.command()(inspecting.broker)
+    app.command()(doctor.doctor)
     app.add_typer(tasks.app, name="tasks")
     app.add_typer(weights.app, name="weights")
     services.add_commands(app)

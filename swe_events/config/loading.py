@@ -20,7 +20,7 @@ MAX_CONFIG_BYTES = 1 << 20
 CONFIG_FILE = "config.toml"
 _PATH_KEYS = (
     *("store.url", "tasks.file", "tasks.import_path", "tasks.rules", "node.staging_dir", "trainer.local_dir"),
-    *("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "kafka.sasl_password_file"),
+    *("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "kafka.sasl_password_file", "monitor.tensorboard_dir"),
 )
 
 Settings = dict[str, Any]

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from swe_events.config.agent_settings import AgentConfig, ProxyConfig
+from swe_events.config.monitor_settings import MonitorConfig
 from swe_events.config.section import Device, Function, Lowered, MemberUrl, Name, Section, Servers, Slot, Url
 from swe_events.config.task_settings import EvalConfig, SandboxConfig, TasksConfig
 
@@ -321,6 +322,7 @@ class Config(Section):
     controller: ControllerConfig = ControllerConfig()
     node: NodeConfig = NodeConfig()
     eval: EvalConfig = EvalConfig()
+    monitor: MonitorConfig = MonitorConfig()
 
     @model_validator(mode="after")
     def _staleness_bound_is_reachable(self) -> Self:

@@ -1,0 +1,32 @@
+"""The config's keys for watching a run."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from swe_events.config.section import Section
+
+DEFAULT_MONITOR_PORT = 8600
+
+
+class MonitorConfig(Section):
+    host: str = "127.0.0.1"
+    """The address the monitor binds. It has no login, and shows tasks and answers to whoever reaches it."""
+    port: int | None = Field(None, ge=1, le=65535)
+    """The monitor's port. If unset, 8600 if that is free, except that `run` picks any free one."""
+    with_run: bool = True
+    """`run` starts a monitor."""
+    entropy_fall: float = Field(0.5, gt=0, le=1)
+    """Alert when the last 5 steps have lost this share of the entropy of the 20 before them."""
+    mismatch_rise: float = Field(10, gt=1)
+    """Alert when the last 5 steps have this many times the KL mismatch of the 20 before them."""
+    mismatch_floor: float = Field(1e-3, ge=0)
+    """A KL mismatch below this raises no alert."""
+    stall_s: float = Field(120, gt=0)
+    """Alert when no step has come for this long, or for five times the usual gap if that is longer."""
+    lag_s: float = Field(120, gt=0)
+    """Alert when a cluster lacks a version that was published this long ago."""
+    tensorboard_dir: Path | None = None
+    """Write the curves here for TensorBoard. Needs the `tensorboard` extra."""
+    wandb_project: str | None = None
+    """Send the curves to this Weights & Biases project. Needs the `wandb` extra."""

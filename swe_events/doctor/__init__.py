@@ -1,0 +1,1 @@
+"""Checks of what a config depends on, each with its cure."""

@@ -1,0 +1,1 @@
+"""What the monitor knows and shows. It needs no torch."""

@@ -1,0 +1,1 @@
+"""A run's log as users take it away: filtered, exported or archived."""
