@@ -63,6 +63,23 @@ class Reader:
             if record := await self._next():
                 yield record
 
+    async def raw(self) -> AsyncIterator[Any]:
+        """Like `backlog`, but aiokafka's messages, which are many times quicker to read than events."""
+        ends = await self._end_offsets(self._partitions)
+        while self._fetched or await self._fetch_up_to(ends):
+            yield self._fetched.popleft()
+
+    async def ranges(self) -> dict[Any, range]:
+        """The offsets that each partition holds now."""
+        with broker_deadline(self._kafka):
+            starts = await self._consumer.beginning_offsets(self._partitions)
+        ends = await self._end_offsets(self._partitions)
+        return {partition: range(starts[partition], ends[partition]) for partition in self._partitions}
+
+    def seek(self, partition: Any, offset: int) -> None:
+        self._fetched = deque(each for each in self._fetched if (each.topic, each.partition) != partition)
+        self._consumer.seek(partition, offset)
+
     async def follow(self) -> AsyncIterator[Record]:
         while True:
             for record in await self.poll():
@@ -84,8 +101,7 @@ class Reader:
 
     async def resume_at(self, topic: str, position: Position) -> None:
         await self.read_at(topic, position)
-        self._fetched.clear()
-        self._consumer.seek(TopicPartition(topic, position.partition), position.offset)
+        self.seek(TopicPartition(topic, position.partition), position.offset)
 
     async def first_headers(self) -> dict[str, bytes]:
         partition = self._partitions[0]
