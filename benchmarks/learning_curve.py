@@ -6,7 +6,7 @@ from pathlib import Path
 import anyio
 from matplotlib.figure import Figure
 
-from swe_events.agents.evaluation import Evaluation
+from swe_events.agents.pass_rates import Evaluation
 from swe_events.config import load_config
 from swe_events.events import Step
 from swe_events.logs import silence_logs

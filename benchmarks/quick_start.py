@@ -11,7 +11,7 @@ import anyio
 
 from benchmarks.plain_loop import open_plain_loop
 from benchmarks.rig import finished_run
-from swe_events.agents.evaluation import Evaluation
+from swe_events.agents.pass_rates import Evaluation
 from swe_events.config import load_config
 from swe_events.logs import silence_logs
 from swe_events.models.process import prepare_process

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
-from pydantic import Field
+import orjson
+import xxhash
 
 from swe_events.agents.agent import Agent
 from swe_events.agents.assembly import agent_with_own_engine
+from swe_events.agents.pass_rates import EVALUATIONS, Evaluation, PassRate
 from swe_events.agents.single_turn import episode_samplings, sampling_for
 from swe_events.config import Config
+from swe_events.config.agent_settings import AgentConfig
 from swe_events.errors import RunError
 from swe_events.store import open_store
-from swe_events.store.documents import Document
 from swe_events.tasks.curation.inspection import Player
 from swe_events.tasks.estimates import Estimate, mean_difference, mean_rate, pass_at_k
 from swe_events.tasks.estimates import wilson_interval as wilson_interval
@@ -28,29 +30,6 @@ from swe_events.weights.chain import write_version
 
 _CONCURRENT_TASKS = 48
 _CONCURRENT_REPOSITORIES = 8
-
-
-class PassRate(Document):
-    tasks: int
-    pass_rate: float
-    """The mean over tasks of the share of sampled episodes that pass."""
-    low: float
-    high: float
-    """With `low`, a 95% interval."""
-    greedy_pass_rate: float
-    ungraded: int
-    """Tasks left out because the grader or the engine failed on them."""
-    pass_at_k: dict[int, Estimate] = Field({})
-    """For each power of two up to the number of samples, and for that number."""
-
-
-class Evaluation(PassRate):
-    """One version on the held-out tasks. `run` keeps these in `evals/`."""
-
-    version: int
-    samples: int
-    unseen: PassRate | None
-    """The same on tasks of kinds that training never shows."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +92,18 @@ def summarise(outcomes: Outcomes, tasks: TaskSet, version: int) -> Evaluation:
     unseen = _pass_rate([outcomes[task.id] for task in tasks.unseen]) if tasks.unseen else None
     samples = len(outcomes[tasks.held_out[0].id].sampled)
     return Evaluation(**dict(held_out), version=version, samples=samples, unseen=unseen)
+
+
+def evaluation_key(config: Config, tasks: TaskSet, version: int) -> str:
+    """It covers what the result depends on, so that nothing is measured twice."""
+    inputs = [task.content_hash() for task in tasks.held_out + tasks.unseen]
+    inputs += [
+        config.sampling.model_dump_json(exclude={"group_size"}),
+        str(config.eval.samples),
+        str(config.tasks.reward),
+        *([config.agent.model_dump_json()] if config.agent != AgentConfig() else []),
+    ]
+    return f"{EVALUATIONS}/{version:08d}-{xxhash.xxh3_64_hexdigest(orjson.dumps(inputs))}.json"
 
 
 def compare(new: Outcomes, old: Outcomes, tasks: Sequence[Task]) -> dict[int, Estimate]:

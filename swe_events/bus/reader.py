@@ -1,7 +1,7 @@
 """Reading topics whole and in order, as the trainer, the feeder and monitors do."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -63,7 +63,7 @@ class Reader:
             if record := await self._next():
                 yield record
 
-    async def raw(self) -> AsyncIterator[Any]:
+    async def raw(self) -> AsyncGenerator[Any, None]:
         """Like `backlog`, but aiokafka's messages, which are many times quicker to read than events."""
         ends = await self._end_offsets(self._partitions)
         while self._fetched or await self._fetch_up_to(ends):

@@ -1,5 +1,6 @@
 """`eval`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from swe_events.cli.options import JsonOption, RunArgument, SetOption, VersionOption
 from swe_events.cli.terminal import remark, run_command, say, say_json
+from swe_events.errors import RunError
 
 
 def evaluate(
@@ -15,10 +17,26 @@ def evaluate(
     against: Annotated[int | None, typer.Option(min=0, help="Another version, to compare task by task.")] = None,
     tasks: Annotated[Path | None, typer.Option(help="Use every task of this file, not the held-out ones.")] = None,
     predictions: Annotated[Path | None, typer.Option(help="Write the greedy answers as SWE-bench predictions.")] = None,
+    record: Annotated[bool, typer.Option("--record", help="Keep the result in the store, for the monitor.")] = False,
+    every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Record every Nth version and the last, as they come.")
+    ] = None,
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a version's held-out pass rate and pass@k. It only reads the run, which may be training."""
+    """Measure a version's held-out pass rate and pass@k. The run may be training."""
+    if every and (version is not None or against is not None or predictions):
+        raise RunError("--every chooses its own versions; leave out --version, --against and --predictions")
+    if (record or every) and tasks:
+        raise RunError("only the held-out tasks can be recorded; leave out --tasks")
+
+    async def follow(every: int) -> None:
+        from swe_events.agents.eval_series import record_every
+        from swe_events.config import load_config
+        from swe_events.stack.progress import counter, describe
+
+        async for result in record_every(load_config(run, overrides or ()), every, counter(remark)):
+            say_json(result.model_dump()) if as_json else say("\n".join(describe(result)))
 
     async def main() -> None:
         from swe_events.agents import evaluation
@@ -43,6 +61,8 @@ def evaluate(
                 predictions, evaluation.as_predictions(played[chosen], f"{config.name or 'swe-events'}-v{chosen}")
             )
         result = evaluation.summarise(played[chosen], task_set, chosen)
+        if record:
+            store.put(evaluation.evaluation_key(config, task_set, chosen), result.to_bytes())
         report, lines = result.model_dump(), describe(result)
         lines += [
             f"pass@{k}: {each.value:.1%} (95% interval {each.low:.1%} to {each.high:.1%})"
@@ -59,4 +79,4 @@ def evaluate(
             ]
         say_json(report) if as_json else say("\n".join(lines))
 
-    run_command(main)
+    run_command(partial(follow, every) if every else main)

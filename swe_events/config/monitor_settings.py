@@ -22,7 +22,7 @@ class MonitorConfig(Section):
     """Alert when the last 5 steps have this many times the KL mismatch of the 20 before them."""
     mismatch_floor: float = Field(1e-3, ge=0)
     """A KL mismatch below this raises no alert."""
-    stall_s: float = Field(120, gt=0)
+    stall_s: float = Field(300, gt=0)
     """Alert when no step has come for this long, or for five times the usual gap if that is longer."""
     lag_s: float = Field(120, gt=0)
     """Alert when a cluster lacks a version that was published this long ago."""

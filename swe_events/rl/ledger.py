@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from swe_events.events import BatchChosen, Dropped, Event, Step, TrainerStarted, Trajectory
 
@@ -42,33 +43,69 @@ class Decisions:
         return {version: step - 1 - made_at for version, made_at in self.version_steps().items() if made_at < step}
 
 
-@dataclass
+class Counts(TypedDict):
+    produced: int
+    trained: int
+    dropped: dict[str, int]
+    waiting: int
+
+
 class Ledger:
     """Invariant 3: produced = trained + dropped + waiting.
 
     Feed it `decisions` and `steps` before `trajectories`, and it balances even while the run goes on.
     """
 
-    decisions: Decisions = field(default_factory=Decisions)
-    step: int = 0
-    _produced: set[str] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.decisions = Decisions()
+        self.step = 0
+        self._produced: set[str] = set()
+        self._waiting: set[str] = set()
+        self._settled: set[str] = set()
+        self._dropped: set[str] = set()
+        self._reasons = Counter[str]()
+        self._trained = self._steps_counted = self._drops_counted = 0
 
     def add(self, event: Event) -> None:
         if isinstance(event, Trajectory) and event.purpose == "train":
-            self._produced.add(event.id)
+            self.produce(event.id)
         elif isinstance(event, Step):
             self.step = max(self.step, event.step)
         else:
             self.decisions.add(event)
 
-    def counts(self) -> dict[str, int | dict[str, int]]:
-        done = [batch for batch in self.decisions.batches.values() if batch.step <= self.step]
-        trained = [trajectory for batch in done for trajectory in batch.trajectory_ids]
-        dropped = {trajectory: drop.reason for drop in self.decisions.drops for trajectory in drop.trajectory_ids}
+    def produce(self, trajectory_id: str) -> None:
+        self._produced.add(trajectory_id)
+        if trajectory_id not in self._settled:
+            self._waiting.add(trajectory_id)
+
+    def withdraw(self, trajectory_id: str) -> None:
+        """For a waiting record that turned out to be no trajectory."""
+        self._produced.remove(trajectory_id)
+        self._waiting.remove(trajectory_id)
+
+    def waiting(self) -> set[str]:
+        self._count_new_decisions()
+        return set(self._waiting)
+
+    def counts(self) -> Counts:
+        self._count_new_decisions()
         # Each count has its own source, so a trajectory trained twice, or trained and dropped, breaks the sum.
-        return {
-            "produced": len(self._produced),
-            "trained": len(trained),
-            "dropped": dict(Counter(dropped.values())),
-            "waiting": len(self._produced.difference(trained, dropped)),
-        }
+        return Counts(
+            produced=len(self._produced), trained=self._trained, dropped=dict(self._reasons), waiting=len(self._waiting)
+        )
+
+    def _count_new_decisions(self) -> None:
+        while self._steps_counted < min(self.step, len(self.decisions.batches)):
+            self._steps_counted += 1
+            self._trained += len(ids := self.decisions.batches[self._steps_counted].trajectory_ids)
+            self._settle(ids)
+        for drop in self.decisions.drops[self._drops_counted :]:
+            self._reasons.update(drop.reason for _ in set(drop.trajectory_ids) - self._dropped)
+            self._dropped.update(drop.trajectory_ids)
+            self._settle(drop.trajectory_ids)
+        self._drops_counted = len(self.decisions.drops)
+
+    def _settle(self, trajectory_ids: list[str]) -> None:
+        self._settled.update(trajectory_ids)
+        self._waiting.difference_update(trajectory_ids)

@@ -51,6 +51,12 @@ def worker(folder: RunFolder) -> Launch:
     return launch._replace(command=[*launch.command, "--set=rollout.drain_s=0"])
 
 
+def monitor(folder: RunFolder, port: int) -> Launch:
+    """The port stays out of the live config, so that another monitor can join."""
+    launch = service("monitor", folder)
+    return launch._replace(command=[*launch.command, f"--set=monitor.port={port}"])
+
+
 def trainer(config: Config, folder: RunFolder) -> Launch:
     alone = service("trainer", folder)
     if not config.trainer.local_dir:

@@ -7,22 +7,23 @@ from typing import Any
 
 import anyio
 import anyio.to_thread
-import orjson
-import xxhash
 
 from swe_events.agents.assembly import agent_for_run, wait_for_first_version
-from swe_events.agents.evaluation import Evaluation, evaluate
+from swe_events.agents.evaluation import evaluate, evaluation_key
 from swe_events.agents.harness import Program
+from swe_events.agents.pass_rates import Evaluation
 from swe_events.bus import Bus, Reader, join_run
 from swe_events.bus.clients import probe
 from swe_events.config import Config
-from swe_events.config.agent_settings import AgentConfig
 from swe_events.config.loading import Settings
 from swe_events.events import Dropped, EngineStatus, Step
 from swe_events.models.hub import check_model, fetch_model
+from swe_events.monitoring.address import listen_for_visitors, page_url
+from swe_events.monitoring.sinks import sinks_named_in
 from swe_events.rl.own_functions import OwnFunctions
 from swe_events.stack import launches, progress
 from swe_events.stack.broker import Broker
+from swe_events.stack.child import free_ports
 from swe_events.stack.devices import check_devices
 from swe_events.stack.downloads import Say
 from swe_events.stack.origin import Origin
@@ -42,6 +43,8 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Orig
     config, changes = folder.resolve_config(origin.settings_for(folder, given) if origin else given)
     tasks = await _check_before_downloads(config, say)
     with folder.claim():
+        if config.monitor.with_run and config.monitor.port:  # Only now, or a live run's own monitor would be blamed.
+            listen_for_visitors(config.monitor).close()
         for change in changes:
             say(f"Config changed, {change}")
         say(f"Model {config.model.name}; {len(tasks.train)} training tasks, {len(tasks.held_out)} held out")
@@ -55,12 +58,18 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Orig
                 say(f"Kafka at {live.kafka.bootstrap_servers}, topics {bus.topic_name('*')}")
                 say(f"Logs in {folder.path / 'logs'}")
                 async with supervise(folder, live, broker, say) as services:
+                    if config.monitor.with_run:
+                        port = config.monitor.port or free_ports(1)[0]
+                        services.start(launches.monitor(folder, port))
+                        say(f"Dashboard at {page_url(config.monitor.host, port)}")
                     return await _train(live, folder, model, tasks, bus.read_only, services, say)
 
 
 async def _check_before_downloads(config: Config, say: Say) -> TaskSet:
     tasks = load_tasks(config.tasks)
     OwnFunctions.named_in(config)
+    if config.monitor.with_run:
+        sinks_named_in(config.monitor)
     if config.agent.command:
         Program.named_in(config)
     open_store(config).check()
@@ -142,17 +151,9 @@ async def _show_steps(config: Config, bus: Bus, services: Supervisor, say: Say) 
 
 
 async def _evaluate(config: Config, tasks: TaskSet, bus: Bus, version: int, say: Say) -> Evaluation | None:
-    """Results are kept under a key that covers what they depend on, so a resumed run does not measure twice."""
     if not config.eval.samples or not tasks.held_out:
         return None
-    inputs = [task.content_hash() for task in tasks.held_out + tasks.unseen]
-    inputs += [
-        config.sampling.model_dump_json(exclude={"group_size"}),
-        str(config.eval.samples),
-        str(config.tasks.reward),
-        *([config.agent.model_dump_json()] if config.agent != AgentConfig() else []),
-    ]
-    key = f"evals/{version:08d}-{xxhash.xxh3_64_hexdigest(orjson.dumps(inputs))}.json"
+    key = evaluation_key(config, tasks, version)
     if bus.store.size(key) is None:
         if (latest_version(bus.store) or 0) != version:
             say(f"The engine is past version {version}; measure it with: swe-events eval RUN --version {version}")

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from swe_events.agents.evaluation import Evaluation, PassRate
+from swe_events.agents.pass_rates import Evaluation, PassRate
 from swe_events.events import Step
 from swe_events.stack.downloads import Say
 

@@ -67,8 +67,15 @@ class Supervisor:
 
     def _restart(self, child: Child) -> None:
         code = child.exit_code
-        child.restart()
-        self._say(f"The {child.name} stopped with exit code {code}, and was started again")
+        try:
+            child.restart()
+        except RunError as error:
+            if child.name != "monitor":
+                raise
+            del self._services[child.name]
+            self._say(f"Going on without a dashboard, as {error}")
+        else:
+            self._say(f"The {child.name} stopped with exit code {code}, and was started again")
 
     async def stop(self) -> None:
         for child in self._services.values():

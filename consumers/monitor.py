@@ -1,0 +1,51 @@
+"""The monitor shows a run from its log alone, and writes nothing to it."""
+
+import os
+from functools import partial
+
+import anyio
+import anyio.to_thread
+import structlog
+from aiokafka.errors import KafkaError
+
+from swe_events.bus import watch_run
+from swe_events.bus.clients import probe
+from swe_events.config import Config
+from swe_events.errors import SUPERVISED, RunError, one_line, root_cause
+from swe_events.monitoring.address import listen_for_visitors, page_url
+from swe_events.monitoring.app import monitor_app
+from swe_events.monitoring.board import Board
+from swe_events.monitoring.following import FollowedRun
+from swe_events.monitoring.sinks import feed, sinks_named_in
+from swe_events.serving import serve_http
+
+log = structlog.get_logger(__name__)
+
+
+async def serve(config: Config) -> None:
+    board, sinks = Board(config.monitor), sinks_named_in(config.monitor)
+    with listen_for_visitors(config.monitor) as listener:
+        if SUPERVISED not in os.environ:
+            await probe(config.kafka)
+            print(f"Dashboard at {page_url(config.monitor.host, listener.getsockname()[1])}", flush=True)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(serve_http, monitor_app(board), listener)
+            for name, sink in sinks.items():
+                tasks.start_soon(feed, name, sink, board)
+            while True:
+                await _follow_until_cut_off(config, board)
+                await anyio.sleep(1)
+
+
+async def _follow_until_cut_off(config: Config, board: Board) -> None:
+    """The page stays up while the run has not begun, or its broker is away, and says so."""
+    try:
+        async with watch_run(config) as bus:
+            run = FollowedRun(bus)
+            await run.follow(partial(board.attach, run))
+    except Exception as error:
+        if not isinstance(cause := root_cause(error), RunError | KafkaError | OSError):
+            raise
+        if board.detached != one_line(cause):
+            log.warning("waiting for the run", reason=one_line(cause))
+        board.detached = one_line(cause)

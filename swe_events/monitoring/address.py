@@ -1,0 +1,20 @@
+"""Where the monitor listens."""
+
+import socket
+from contextlib import suppress
+
+from swe_events.config.monitor_settings import DEFAULT_MONITOR_PORT, MonitorConfig
+from swe_events.errors import RunError
+from swe_events.serving import listen
+
+
+def listen_for_visitors(config: MonitorConfig) -> socket.socket:
+    if config.port is None:
+        with suppress(RunError):
+            return listen(config.host, DEFAULT_MONITOR_PORT, "monitor.port")
+    return listen(config.host, config.port or 0, "monitor.port")
+
+
+def page_url(host: str, port: int) -> str:
+    host = "127.0.0.1" if host in ("0.0.0.0", "::") else host
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,53 @@
+"""The signs that a run needs someone. The page shows them, and Prometheus' rules pass them on."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from swe_events.config.monitor_settings import MonitorConfig
+from swe_events.monitoring.clusters import Cluster
+from swe_events.monitoring.timeline import RECENT_STEPS, Timeline
+
+KINDS = ("falling_entropy", "rising_mismatch", "stalled_trainer", "lagging_cluster")
+_EARLIER_STEPS = 20
+_STALL_GAPS = 5
+
+
+@dataclass(frozen=True)
+class Alert:
+    kind: str
+    message: str
+
+
+def alerts_of(timeline: Timeline, clusters: list[Cluster], limits: MonitorConfig, now: float) -> Iterator[Alert]:
+    if entropy := _trend(timeline, "entropy"):
+        earlier, recent = entropy
+        if recent < (1 - limits.entropy_fall) * earlier:
+            yield Alert("falling_entropy", f"Entropy fell from {earlier:.3g} to {recent:.3g}.")
+    if mismatch := _trend(timeline, "kl_mismatch"):
+        earlier, recent = mismatch
+        if recent > max(limits.mismatch_floor, limits.mismatch_rise * earlier):
+            yield Alert("rising_mismatch", f"The KL mismatch rose from {earlier:.2g} to {recent:.2g}.")
+    if timeline.is_finished:
+        return
+    if (quiet_s := timeline.quiet_s(now)) > max(limits.stall_s, _STALL_GAPS * (timeline.usual_gap_s() or 0)):
+        yield Alert("stalled_trainer", f"The trainer has taken no step for {duration(quiet_s)}.")
+    for cluster in clusters:
+        if cluster.behind_s > limits.lag_s:
+            lacking = "served no version" if cluster.version is None else f"lacked version {cluster.version + 1}"
+            yield Alert("lagging_cluster", f"Cluster {cluster.name} has {lacking} for {duration(cluster.behind_s)}.")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
+
+
+def _trend(timeline: Timeline, metric: str) -> tuple[float, float] | None:
+    """Earlier and recent medians, which one odd batch does not move. A null is a value that was not finite."""
+    steps = [each.metrics for each in timeline.last_steps(_EARLIER_STEPS + RECENT_STEPS).values()]
+    values = [float("inf") if (value := getattr(each, metric)) is None else value for each in steps]
+    if len(values) < 2 * RECENT_STEPS:
+        return None
+    return statistics.median(values[:-RECENT_STEPS]), statistics.median(values[-RECENT_STEPS:])

@@ -1,0 +1,75 @@
+"""The board as Prometheus metrics. docs/monitoring.md lists them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from swe_events.monitoring import alerts, bottleneck
+from swe_events.monitoring.board import Board
+from swe_events.monitoring.overview import Overview
+from swe_events.monitoring.timeline import Timeline
+
+Values = Mapping[Any, float | None] | float | None
+"""One value, or one for each tuple of labels."""
+
+
+class BoardCollector(Collector):
+    def __init__(self, board: Board) -> None:
+        self._board = board
+
+    def collect(self) -> Iterator[Metric]:
+        yield _family("monitor_current", "1 while the monitor reads the run's log and store.", not self._board.problem)
+        if self._board.run and (overview := self._board.overview()):
+            for family in (*_training(overview, self._board.run.timeline), *_fleet(overview, self._board.run.timeline)):
+                family.samples = [each._replace(labels={"run": overview.name} | each.labels) for each in family.samples]
+                yield family
+
+
+def _training(overview: Overview, timeline: Timeline) -> Iterator[Metric]:
+    yield _family("steps_total", "Optimiser steps taken.", overview.step)
+    yield _family("steps_planned", "Optimiser steps in the whole run.", overview.planned_steps)
+    yield _family("sampled_tokens_total", "Sampled tokens in the batches trained.", timeline.sampled_tokens)
+    yield _family("held_out_pass_ratio", "The pass rate of the newest version that was evaluated.", timeline.held_out)
+    if last := timeline.steps.get(overview.step):
+        yield _family("last_step_timestamp_seconds", "When the last step ended.", last.at)
+        yield _family("reward", "The last batch's mean reward.", last.metrics.reward)
+        yield _family("entropy_nats", "The sampler's entropy in the last batch.", last.metrics.entropy)
+        yield _family("kl_mismatch_nats", "KL(engine, trainer) in the last batch.", last.metrics.kl_mismatch)
+        yield _family("staleness_steps", "The mean staleness of the last batch's tokens.", last.metrics.staleness)
+    if ledger := overview.ledger:
+        yield _family("trajectories_trained_total", "Trajectories trained.", ledger["trained"])
+        dropped = {(reason,): count for reason, count in ({"stale": 0} | ledger["dropped"]).items()}
+        yield _family("trajectories_dropped_total", "Trajectories that will never be trained.", dropped, "reason")
+        yield _family("trajectories_waiting", "Trajectories neither trained nor dropped.", ledger["waiting"])
+    active = {alert.kind for alert in overview.alerts}
+    yield _family("alert_active", "1 while it holds.", {(kind,): kind in active for kind in alerts.KINDS}, "kind")
+
+
+def _fleet(overview: Overview, timeline: Timeline) -> Iterator[Metric]:
+    yield _family("published_version", "The newest version.", overview.version)
+    yield _family(
+        "last_delta_bytes", "The size of its delta.", timeline.newest.delta_bytes if timeline.newest else None
+    )
+    yield _family("delta_bytes_total", "The size of all deltas.", timeline.delta_bytes)
+    behind = {(cluster.name,): cluster.versions_behind for cluster in overview.clusters}
+    yield _family("cluster_lag_versions", "Versions that the cluster's oldest engine lacks.", behind, "cluster")
+    engines = {(cluster.name, engine.url): engine for cluster in overview.clusters for engine in cluster.engines}
+    versions, pauses = ({key: getattr(each, name) for key, each in engines.items()} for name in ("version", "pause_s"))
+    yield _family("engine_version", "The version it serves. Absent if none.", versions, "cluster", "engine")
+    yield _family("engine_pause_seconds", "How long its last update stopped generation.", pauses, "cluster", "engine")
+    yield _family("consumer_lag_tasks", "Released tasks that the workers have not committed.", overview.tasks_lag)
+    yield _family("dead_letters_total", "Records that could not be used.", overview.dead_letters)
+    role = overview.bottleneck and overview.bottleneck.role
+    roles = {(each,): each == role for each in bottleneck.ROLES}
+    yield _family("bottleneck", "1 for the role that the run waits for.", roles, "role")
+
+
+def _family(name: str, meaning: str, values: Values, *labels: str) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"swe_events_{name}", meaning, labels=labels)
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        if value is not None:
+            family.add_metric(key, float(value))
+    return family

@@ -1,0 +1,64 @@
+"""Where a run stands now. The page and the metrics both show this."""
+
+from dataclasses import dataclass
+
+from swe_events.config.monitor_settings import MonitorConfig
+from swe_events.monitoring.alerts import Alert, alerts_of
+from swe_events.monitoring.bottleneck import Bottleneck, bottleneck_of
+from swe_events.monitoring.clusters import Cluster, clusters_of
+from swe_events.monitoring.following import FollowedRun
+from swe_events.rl.ledger import Counts
+
+_LATEST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Mishap:
+    what: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    name: str
+    run_id: str
+    step: int
+    planned_steps: int
+    is_finished: bool
+    version: int | None
+    clusters: list[Cluster]
+    tasks_lag: int
+    ledger: Counts | None
+    """Null until every trajectory has been counted."""
+    skimmed_share: float
+    dead_letters: int
+    latest_dead_letters: list[Mishap]
+    latest_drops: list[Mishap]
+    bottleneck: Bottleneck | None
+    alerts: list[Alert]
+
+
+def overview_of(run: FollowedRun, limits: MonitorConfig, now: float) -> Overview:
+    timeline = run.timeline
+    clusters, counts = clusters_of(timeline, now), timeline.ledger.counts()
+    letters = list(timeline.dead_letters.values())[-_LATEST_SHOWN:]
+    return Overview(
+        name=run.bus.identity.name,
+        run_id=run.bus.run_id,
+        step=timeline.step,
+        planned_steps=timeline.setting("steps"),
+        is_finished=timeline.is_finished,
+        version=timeline.newest.version if timeline.newest else None,
+        clusters=clusters,
+        tasks_lag=run.tasks_lag,
+        ledger=counts if run.has_skimmed else None,
+        skimmed_share=min(1, run.trajectories.skimmed_up_to / max(1, run.trajectory_records)),
+        dead_letters=len(timeline.dead_letters),
+        latest_dead_letters=[Mishap(each.id, each.reason) for each in letters],
+        latest_drops=[
+            Mishap(f"group {each.group}", f"{each.reason}: {each.detail[:1000]}".removesuffix(": "))
+            for each in timeline.ledger.decisions.drops[-_LATEST_SHOWN:]
+        ],
+        bottleneck=bottleneck_of(timeline, run.tasks_lag, counts["waiting"], now),
+        alerts=list(alerts_of(timeline, clusters, limits, now)),
+    )

@@ -1,0 +1,137 @@
+"""A run's small topics, boiled down. Events of different topics may come in any order."""
+
+import itertools
+import statistics
+from typing import NamedTuple
+
+from swe_events.agents.pass_rates import Evaluation
+from swe_events.cluster.roster import Roster
+from swe_events.events import DeadLetter, EngineStatus, Event, Metrics, Step, TrainerStarted, VersionPublished
+from swe_events.rl.ledger import Ledger
+
+RECENT_STEPS = 5
+
+
+class Point(NamedTuple):
+    curve: str
+    step: int
+    value: float
+
+
+class Taken(NamedTuple):
+    """A step, less the ids that its batch holds too."""
+
+    at: float
+    metrics: Metrics
+    skipped: str | None
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        """It only grows, so a reader needs just its own place. A later point replaces an earlier at the same step."""
+        self.ledger, self.roster = Ledger(), Roster()
+        self.steps: dict[int, Taken] = {}
+        self.versions: dict[int, VersionPublished] = {}
+        self.starts: list[TrainerStarted] = []
+        self.dead_letters: dict[str, DeadLetter] = {}
+        self.first_served: dict[int, float] = {}
+        """When each version, or a later one, first reached an engine."""
+        self.last_pauses: dict[tuple[str, str], float] = {}
+        """By cluster and engine."""
+        self.sampled_tokens = self.delta_bytes = 0
+        self._by_version: dict[str, dict[int, float]] = {"pause": {}, "held_out": {}}
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Step):
+            self._add_step(event)
+        elif isinstance(event, VersionPublished):
+            self._add_version(event)
+        elif isinstance(event, EngineStatus):
+            self._add_status(event)
+        elif isinstance(event, DeadLetter):
+            self.dead_letters[event.id] = event
+        elif self.ledger.decisions.add(event) and isinstance(event, TrainerStarted):
+            self.starts.append(event)
+
+    def add_evaluation(self, evaluation: Evaluation) -> None:
+        self._plot_at_version("held_out", evaluation.version, evaluation.pass_rate)
+
+    @property
+    def step(self) -> int:
+        return self.ledger.step
+
+    @property
+    def newest(self) -> VersionPublished | None:
+        return self.versions[max(self.versions)] if self.versions else None
+
+    @property
+    def held_out(self) -> float | None:
+        rates = self._by_version["held_out"]
+        return rates[max(rates)] if rates else None
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.starts) and self.step >= self.setting("steps") > 0
+
+    def setting(self, key: str) -> int:
+        """As the trainer has it, whose config may differ from ours."""
+        value = self.starts[-1].settings.get(key) if self.starts else None
+        return value if isinstance(value, int) else 0
+
+    def last_steps(self, count: int) -> dict[int, Taken]:
+        return {step: self.steps[step] for step in range(self.step - count + 1, self.step + 1) if step in self.steps}
+
+    def usual_gap_s(self) -> float | None:
+        times = [each.at for each in self.last_steps(RECENT_STEPS + 1).values()]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+        return max(0, statistics.median(gaps)) if gaps else None
+
+    def quiet_s(self, now: float) -> float:
+        """Since the last step. The time that a run lay stopped ends with its first new trainer, and does not count."""
+        last = self.steps[self.step].at if self.steps else 0
+        restarts = (at for start in self.starts if (at := start.time.timestamp()) > last)
+        return max(0, now - next(restarts, last or now))
+
+    def _add_step(self, step: Step) -> None:
+        if step.step in self.steps:
+            return
+        metrics, at = step.metrics, step.time.timestamp()
+        self.steps[step.step] = Taken(at, metrics, step.skipped)
+        self.ledger.add(step)
+        self.sampled_tokens += metrics.sampled_tokens
+        gap_s = at - self.steps[step.step - 1].at if step.step - 1 in self.steps else 0
+        values = {
+            "reward": metrics.reward,
+            "entropy": metrics.entropy,
+            "kl_mismatch": metrics.kl_mismatch,
+            "staleness": metrics.staleness,
+            "throughput": metrics.sampled_tokens / gap_s if gap_s > 0 else None,
+            "delta_bytes": step.delta_bytes,
+        }
+        self.points += [Point(curve, step.step, value) for curve, value in values.items() if value is not None]
+
+    def _add_version(self, published: VersionPublished) -> None:
+        if published.version in self.versions:
+            return
+        self.versions[published.version] = published
+        self.delta_bytes += published.delta_bytes or 0
+        for curve, values in self._by_version.items():
+            if published.version in values:
+                self.points.append(Point(curve, published.step, values[published.version]))
+
+    def _add_status(self, status: EngineStatus) -> None:
+        self.roster.add(status)
+        if status.version is None:
+            return
+        for version in range(status.version, max(-1, status.version - RECENT_STEPS), -1):
+            self.first_served.setdefault(version, status.time.timestamp())
+        if status.pause_s is not None:
+            self.last_pauses[status.cluster, status.engine] = status.pause_s
+            if status.version and status.pause_s > self._by_version["pause"].get(status.version, -1):
+                self._plot_at_version("pause", status.version, status.pause_s)
+
+    def _plot_at_version(self, curve: str, version: int, value: float) -> None:
+        self._by_version[curve][version] = value
+        if version in self.versions:
+            self.points.append(Point(curve, self.versions[version].step, value))
