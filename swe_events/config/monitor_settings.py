@@ -20,7 +20,7 @@ class MonitorConfig(Section):
     """Alert when the last 5 steps have lost this share of the entropy of the 20 before them."""
     mismatch_rise: float = Field(10, gt=1)
     """Alert when the last 5 steps have this many times the KL mismatch of the 20 before them."""
-    mismatch_floor: float = Field(1e-3, ge=0)
+    mismatch_floor: float = Field(0.01, ge=0)
     """A KL mismatch below this raises no alert."""
     stall_s: float = Field(300, gt=0)
     """Alert when no step has come for this long, or for five times the usual gap if that is longer."""

@@ -38,7 +38,7 @@ async def feed(name: str, sink: Sink, board: Board) -> None:
         await anyio.sleep(0.2)
     opened = sink(board.run.bus.identity)
     try:
-        write = await anyio.to_thread.run_sync(opened.__enter__, abandon_on_cancel=True)
+        write = await anyio.to_thread.run_sync(opened.__enter__)
         try:
             await _keep_writing(write, board)
         finally:
@@ -84,12 +84,11 @@ def _tensorboard(folder: Path, identity: RunIdentity) -> Iterator[Write]:
     from tensorboardX import SummaryWriter
 
     # Each start writes every point again, so it has TensorBoard forget those of the last.
-    with SummaryWriter(str(folder / identity.name), purge_step=0) as writer:
+    with SummaryWriter(str(folder / identity.name), purge_step=0, flush_secs=1) as writer:
 
         def write(points: list[Point]) -> None:
             for point in points:
                 writer.add_scalar(point.curve, point.value, point.step)
-            writer.flush()
 
         yield write
 

@@ -4,6 +4,8 @@ import { link } from "./place.js";
 
 const LEFT = 50, RIGHT = 6, TOP = 8, BOTTOM = 18;
 const MOST_DOTS = 30;
+// The first steps have no staleness, and their mismatch of 1e-12 would flatten all the rest.
+const MOST_DECADES = 4;
 
 export class Chart {
   values = new Map();
@@ -96,11 +98,13 @@ function linearAxis(values) {
 function logAxis(values) {
   const positive = values.filter((value) => value > 0);
   if (!positive.length) return linearAxis(values);
-  const low = Math.floor(Math.log10(least(positive)));
-  const gap = Math.max(1, Math.ceil((Math.log10(most(positive)) - low) / 3));
-  const count = Math.max(1, Math.ceil((Math.log10(most(positive)) - low) / gap));
+  const high = Math.ceil(Math.log10(most(positive)));
+  const decades = Math.min(MOST_DECADES, Math.max(1, high - Math.floor(Math.log10(least(positive)))));
+  const gap = Math.ceil(decades / 3);
+  const count = Math.ceil(decades / gap);
+  const low = high - count * gap;
   return {
     ticks: Array.from({ length: count + 1 }, (_, index) => Number(`1e${low + index * gap}`)),
-    share: (value) => (value > 0 ? (Math.log10(value) - low) / (count * gap) : 0),
+    share: (value) => (value > 10 ** low ? (Math.log10(value) - low) / (count * gap) : 0),
   };
 }

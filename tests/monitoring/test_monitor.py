@@ -1,0 +1,133 @@
+"""The monitor as a process, on a real broker."""
+
+from pathlib import Path
+
+import pytest
+from aiokafka import AIOKafkaProducer
+
+from swe_events.bus import join_run
+from swe_events.bus.clients import kafka_client
+from swe_events.events import Dropped, KeepSets, Segment, wire
+from swe_events.monitoring import drilling
+from swe_events.monitoring.catalogue import Catalogue
+from swe_events.monitoring.following import FollowedRun
+from swe_events.monitoring.vocabulary import Vocabulary
+from swe_events.serving import listen
+from swe_events.stack.status import read_status
+from swe_events.store import open_store
+from tests.builders import assignment, episode_events, group_events
+from tests.harness import cli, eventually
+from tests.monitoring.logs import overview_once, publish_steps, record_evaluation
+from tests.story import Story
+from tests.versions import Versions
+
+pytestmark = pytest.mark.anyio
+
+
+def curve(overview, name):
+    return {step: value for curve, step, value in overview["points"] if curve == name}
+
+
+async def test_monitor_waits_for_a_run_follows_it_and_counts_as_status_does(make_kafka_config, start_monitor):
+    http, process = start_monitor(config := make_kafka_config())
+    await eventually(lambda: "no run has started" in http.get("/api/overview").json()["problem"])
+    assert (http.get("/healthz").status_code, http.get("/api/step?step=1").status_code) == (200, 503)
+    async with join_run(config, "trainer") as bus:
+        story = Story(bus.run_id)
+        await bus.publish(*story.start(), assignment(9, bus.run_id))
+        await publish_steps(bus, story, 2)
+        drop = {"group": 4, "trajectory_ids": ["4-a-0"], "reason": "stale", "detail": "too old", "replace": False}
+        waiting = group_events(4, run_id=bus.run_id)
+        await bus.publish(*waiting, *waiting, Dropped(run_id=bus.run_id, epoch=0, **drop))
+        async with kafka_client(AIOKafkaProducer, config.kafka) as producer:
+            for group in (0, 7):  # Damaged, under the headers of a trajectory that exists and of one that does not.
+                named = wire.headers(episode_events(group, 0, run_id=bus.run_id)[-1])
+                headers = [(name, text.encode()) for name, text in named.items()]
+                await producer.send_and_wait(bus.topic_name("trajectories"), b"{", headers=headers)
+            await producer.send_and_wait(bus.topic_name("trajectories"), b"no headers")
+        await bus.history("trajectories")  # As the trainer does, which dead-letters them.
+        record_evaluation(bus.store, 2, 0.75)
+        bus.store.put("evals/damaged.json", b"{")
+
+        ledger = {"produced": 10, "trained": 8, "dropped": {"stale": 1}, "waiting": 1}
+        seen = await overview_once(
+            http, lambda seen: seen["run"]["ledger"] == ledger and seen["run"]["tasks_lag"] and curve(seen, "held_out")
+        )
+        assert (await read_status(bus.read_only))["ledger"] == ledger
+        assert (seen["run"]["dead_letters"], seen["run"]["tasks_lag"], curve(seen, "held_out")) == (3, 1, {2: 0.75})
+        assert seen["run"]["latest_drops"] == [{"what": "group 4", "why": "stale: too old"}]
+        assert http.get("/api/episode?id=0-a-0").json()["reward"] == 1
+
+        await bus.publish(*story.take(reward=0.125))
+        await overview_once(http, lambda seen: seen["run"]["step"] == 3)
+        known = {"attached_at": seen["attached_at"], "points": len(seen["points"])}
+        assert curve(http.get("/api/overview", params=known).json(), "reward") == {3: 0.125}
+
+    refusals = [
+        "step?step=99",
+        "step?step=-1",
+        f"step?step={'9' * 99}",
+        "episode?id=9-z-9",
+        "tokens?id=0-a-0&segment=1",
+    ]
+    assert [http.get(f"/api/{each}").status_code for each in refusals] == [404, 400, 400, 404, 404]
+    assert http.get("/api/overview", headers={"host": "rebound.example"}).status_code == 400
+    assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+async def test_records_are_found_near_a_guess_or_far_from_it(make_kafka_config):
+    async with join_run(make_kafka_config(), "rollout") as bus:
+        await bus.publish(*(episode_events(group, 0, run_id=bus.run_id)[-1] for group in range(1500)))
+        catalogue = Catalogue(bus.read_only, "trajectories")
+        assert [each.group for each in (await catalogue.read(["701-a-0", "700-a-0"], 0.46)).values()] == [700, 701]
+        assert len(catalogue.offsets) == 256
+        assert list(await catalogue.read(["1499-a-0", "none", "3-a-0"], 0.5)) == ["3-a-0", "1499-a-0"]
+        await bus.publish(episode_events(1500, 0, run_id=bus.run_id)[-1])
+        assert list(await catalogue.read(["1500-a-0"], 0)) == ["1500-a-0"]
+
+
+async def test_steps_come_in_whole_groups_and_tokens_carry_what_was_recorded(
+    make_kafka_config, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(drilling, "EPISODES_A_PAGE", 3)
+    monkeypatch.setattr(drilling, "TOKENS_A_PAGE", 3)
+    async with join_run(make_kafka_config(), "rollout") as bus:
+        Versions(bus.store, tiny_model)
+        run, story = FollowedRun(bus.read_only), Story(bus.run_id, groups=3)
+        await publish_steps(bus, story, 1)
+        for event in [story.start()[0], *await bus.history("decisions")]:
+            run.timeline.add(event)
+        pages = [await drilling.step_page(run, 1, start) for start in (0, 4)]
+        assert [([each["group"] for each in page["groups"]], page["stop"]) for page in pages] == [([0, 1], 4), ([2], 6)]
+
+        masks, trajectory = episode_events(9, 0, run_id=bus.run_id)
+        spans = [{"version": 3, "start": 0, "end": 1}, {"version": 4, "start": 1, "end": 2}]
+        second = Segment(token_ids=[3, 5, 15, 9, 2**40], loss_mask=[0, 0, 1, 0, 1], log_probs=[-2, -3], versions=spans)
+        keep_sets = KeepSets.from_lists([[5], [2], [15, 1, 2], [1, 2, 3, 4]])
+        await bus.publish(
+            masks.model_copy(update={"keep_sets": keep_sets}),
+            trajectory.model_copy(update={"segments": [*trajectory.segments, second]}),
+        )
+        assert [each for start in (0, 3) for each in (await drilling.token_page(run, "9-a-0", 1, start))["tokens"]] == [
+            {"id": 3, "text": "def"},
+            {"id": 5, "text": " f"},
+            {"id": 15, "text": " x", "log_prob": -2, "keep_set": 3, "version": 3},
+            {"id": 9, "text": "#"},
+            {"id": 2**40, "text": f"[{2**40}]", "log_prob": -3, "keep_set": 4, "version": 4},
+        ]
+
+
+def test_character_that_spans_tokens_is_shown_once_and_whole(make_config, tmp_path):
+    from tests.talker import byte_tokenizer, make_talker
+
+    store, model = open_store(make_config()), make_talker(tmp_path / "model", [["Hello"]])
+    assert Vocabulary(store).texts([7]) == ["[7]"]
+    Versions(store, model)
+    assert Vocabulary(store).texts(byte_tokenizer().encode("a€<|im_end|>")) == ["a", "", "", "€", "<|im_end|>"]
+
+
+def test_taken_port_is_named(kafka, tmp_path):
+    (tmp_path / "run.toml").write_text(f'kafka.bootstrap_servers = "{kafka}"')
+    with listen("127.0.0.1", 0, "") as taken:
+        result = cli("monitor", tmp_path / "run.toml", f"--set=monitor.port={taken.getsockname()[1]}", check=False)
+    assert result.returncode == 2 and result.stderr.endswith("choose another monitor.port\n")
