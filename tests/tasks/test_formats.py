@@ -177,6 +177,19 @@ async def test_instance_in_another_language_is_read_from_its_runners_log(tmp_pat
 
 
 @needs_bubblewrap
+async def test_file_of_the_test_patch_arrives_even_if_the_repository_ignores_it():
+    verifier = {
+        "patch": "--- /dev/null\n+++ b/expected.log\n@@ -0,0 +1 @@\n+42\n",
+        "command": "cmp expected.log answer && echo 'ok 1 same'",
+        "must_pass": ["same"],
+    }
+    task = Task(id="t", prompt="p", repository={"files": {".gitignore": "*.log\n"}, "verifier": verifier})
+    answers = ["echo 42 > answer", "echo 7 | tee answer expected.log"]
+    async with open_grader(load_config()) as grader:
+        assert [(await grader(task, each, False)).reward for each in answers] == [1, 0]
+
+
+@needs_bubblewrap
 async def test_harbor_task_passes_with_its_own_solution(tmp_path):
     harbor_folder(tmp_path / "set" / "count")
     [task] = read_tasks(tmp_path / "set", need_tests=True)

@@ -9,7 +9,7 @@ from swe_events.config import Config
 from swe_events.events import Verdict
 from swe_events.tasks.cheating import in_commands, load_rules
 from swe_events.tasks.repos.changes import Changes, UnusableChanges
-from swe_events.tasks.repos.verifying import changes_of_diff, is_diff, run_hidden_tests
+from swe_events.tasks.repos.verifying import apply_diff, is_diff, run_hidden_tests
 from swe_events.tasks.repos.workspace import Workspace, open_workspace
 from swe_events.tasks.score import Score, despite_sandbox_faults
 from swe_events.tasks.task import Task
@@ -53,11 +53,11 @@ async def grade_answer(task: Task, config: Config, answer: str) -> Score:
 
 
 async def changes_of_answer(answer: str, workspace: Workspace) -> tuple[Changes, str]:
-    """Also what a script printed."""
+    """In a fresh workspace. Also what a script printed."""
     if not answer.strip():
         return {}, ""
     if is_diff(answer):
-        return await anyio.to_thread.run_sync(changes_of_diff, answer, workspace.snapshot), ""
+        return await anyio.to_thread.run_sync(apply_diff, answer, workspace), ""
     files = {"solve.sh": answer.encode(errors="replace").decode()}
     workspace.mount(
         "/solution", (workspace.repository.solution_files if answer == workspace.task.solution else {}) | files

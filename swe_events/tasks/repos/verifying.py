@@ -5,9 +5,7 @@ import math
 import re
 import secrets
 import shlex
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import anyio.to_thread
 
@@ -27,7 +25,6 @@ from swe_events.tasks.repos.commands import FLOOD_BYTES, Result
 from swe_events.tasks.repos.host import Refused, git
 from swe_events.tasks.repos.reports import from_junit, from_log, status_of
 from swe_events.tasks.repos.repository import Verifier
-from swe_events.tasks.repos.snapshots import Snapshot
 from swe_events.tasks.repos.workspace import Workspace, open_workspace
 from swe_events.tasks.sandbox import SandboxError
 from swe_events.tasks.score import Score
@@ -55,23 +52,21 @@ def is_diff(answer: str) -> bool:
     return bool((found := _DIFF.search(answer)) and not _HERE_DOCUMENT.search(answer, 0, found.start()))
 
 
-def changes_of_diff(diff: str, snapshot: Snapshot) -> Changes:
-    """Blocks. Raises `UnusableChanges` if the diff does not apply."""
-    with tempfile.TemporaryDirectory(prefix="swe-events-diff-") as scratch:
-        snapshot.copy_to(copy := Path(scratch, "copy"))
-        given = diff.encode(errors="replace") + (b"" if diff.endswith("\n") else b"\n")
-        try:
-            git(copy, "apply", "--ignore-whitespace", "--whitespace=nowarn", "-", given=given)
-        except Refused as error:
-            raise UnusableChanges(f"the diff does not apply ({error})") from error
-        return changes_between(snapshot.folder, copy)
+def apply_diff(diff: str, workspace: Workspace) -> Changes:
+    """Only for a workspace in which nothing has run. Blocks. Raises `UnusableChanges` if the diff does not apply."""
+    given = diff.encode(errors="replace") + (b"" if diff.endswith("\n") else b"\n")
+    try:
+        git(workspace.folder, "apply", "--ignore-whitespace", "--whitespace=nowarn", "-", given=given)
+    except Refused as error:
+        raise UnusableChanges(f"the diff does not apply ({error})") from error
+    return changes_between(workspace.snapshot.folder, workspace.folder)
 
 
 async def run_hidden_tests(task: Task, config: Config, changes: Changes) -> Score:
     """Raises `SandboxError` if the sandbox or the task is broken. Whatever the changes do ends in a verdict."""
     async with open_workspace(task, config) as workspace:
         verifier, secret = workspace.repository.verifier, secrets.token_hex(8)
-        hidden = await anyio.to_thread.run_sync(_hidden_files, verifier, workspace.snapshot, secret)
+        hidden = await anyio.to_thread.run_sync(_hidden_files, verifier, workspace, secret)
         for layer in (changes, hidden):
             await anyio.to_thread.run_sync(apply_changes, layer, workspace.folder)
         workspace.mount(_LOGS, {})
@@ -97,14 +92,14 @@ async def run_hidden_tests(task: Task, config: Config, changes: Changes) -> Scor
         return _by_reward_file(workspace, result)
 
 
-def _hidden_files(verifier: Verifier, snapshot: Snapshot, secret: str) -> Changes:
+def _hidden_files(verifier: Verifier, workspace: Workspace, secret: str) -> Changes:
     try:
-        hidden = (changes_of_diff(verifier.patch, snapshot) if verifier.patch else {}) | as_changes(verifier.files)
+        hidden = (apply_diff(verifier.patch, workspace) if verifier.patch else {}) | as_changes(verifier.files)
     except UnusableChanges as error:
         raise SandboxError(f"the task's tests are broken: {error}") from error
     # A test that must fail shows whether the code under test has tampered with pytest. It would stop a `-x` run.
     path = next((test.partition("::")[0] for test in verifier.must_pass if ".py::" in test), "")
-    file = hidden.get(path) or (read_entry(snapshot.folder, path) if path else None)
+    file = hidden.get(path) or (read_entry(workspace.folder, path) if path else None)
     if file and not re.search(r" -x\b|--exitfirst|--maxfail", verifier.command or ""):
         hidden[path] = Entry(file.content + f"\n\ndef test_{secret}():\n    assert 0\n".encode(), file.mode)
     return hidden
