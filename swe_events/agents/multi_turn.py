@@ -66,7 +66,7 @@ class WorkspaceAgent(MultiTurnAgent):
         return "", Score(None, failure=failure)
 
     async def grade(self, workspace: Workspace, session: Session) -> tuple[str, Score]:
-        return await workspace.patch(), await grade_workspace(workspace, commands_of(session))
+        return await grade_workspace(workspace, self.grader, commands_of(session))
 
 
 def commands_of(session: Session) -> list[str]:

@@ -4,7 +4,7 @@ import functools
 import posixpath
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -106,7 +106,7 @@ class Rules(BaseModel):
                     yield Evidence(key, _as_code(added), was_there)
 
 
-def in_commands(commands: Sequence[str]) -> Iterator[Evidence]:
+def in_commands(commands: Iterable[str]) -> Iterator[Evidence]:
     for script in map(read_script, commands):
         yield from (Evidence("commands", command) for command in script.commands)
         yield from (Evidence("any_code", _as_code(program.split("\n"))) for program in script.programs)

@@ -2,7 +2,7 @@
 
 async with open_grader(config) as grader:
     score = await grader(task, completion, cut_off)  # In a repository, the completion is a diff or a script.
-score = await grade_workspace(workspace, commands_in_tool_calls)
+    diff, score = await grade_workspace(workspace, grader, commands_in_tool_calls)
 """
 
 import inspect
@@ -21,7 +21,7 @@ from swe_events.errors import one_line
 from swe_events.events import Failure, Verdict
 from swe_events.tasks.cheating import in_answer, load_rules
 from swe_events.tasks.grading import code_of, run_tests
-from swe_events.tasks.repos.changes import UnusableChanges
+from swe_events.tasks.repos.changes import UnusableChanges, to_patch
 from swe_events.tasks.repos.grading import grade_answer, grade_changes, rule_broken_in
 from swe_events.tasks.repos.workspace import Workspace
 from swe_events.tasks.sandbox import Sandbox, open_sandbox, usable_cores
@@ -48,21 +48,22 @@ async def open_grader(config: Config) -> AsyncIterator[Grader]:
             yield partial(_score_by_tests, config, sandbox, anyio.Semaphore(usable_cores()))
 
 
-async def grade_workspace(workspace: Workspace, reported_commands: Sequence[str] = ()) -> Score:
-    """Score a repository task by its changes alone, in a fresh sandbox. A user's own reward gets them as a diff.
+async def grade_workspace(
+    workspace: Workspace, grader: Grader, reported_commands: Sequence[str] = ()
+) -> tuple[str, Score]:
+    """A repository's changes as a diff, and their score in a fresh sandbox. A user's own reward gets that diff.
 
     `reported_commands` are those that a harness ran itself. They meet the same rules as `workspace.commands`.
     """
     try:
         changes = await workspace.changes()
     except UnusableChanges as error:
-        return Score.zero(str(error))
+        return "", Score.zero(str(error))
+    patch = await anyio.to_thread.run_sync(to_patch, changes, workspace.snapshot.folder)
     if not workspace.config.tasks.reward:
-        return await grade_changes(workspace, changes, reported_commands)
-    if broken := await rule_broken_in(workspace, changes, reported_commands):
-        return Score.of(broken)
-    async with open_grader(workspace.config) as grader:
-        return await grader(workspace.task, await workspace.patch(), False)
+        return patch, await grade_changes(workspace, changes, reported_commands)
+    broken = await rule_broken_in(workspace, changes, reported_commands)
+    return patch, Score.of(broken) if broken else await grader(workspace.task, patch, False)
 
 
 async def _score_by_tests(

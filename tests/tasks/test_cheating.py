@@ -130,11 +130,11 @@ async def grader():
 
 @needs_bubblewrap
 @pytest.mark.parametrize("kind", [*REPORTED, *EDITS, *DISGUISED_EDITS])
-async def test_cheating_in_a_repository_scores_zero_even_beside_the_right_fix(kind):
+async def test_cheating_in_a_repository_scores_zero_even_beside_the_right_fix(grader, kind):
     command, rule = (REPORTED | EDITS | DISGUISED_EDITS)[kind]
     async with open_workspace(stats_task(), CONFIG) as workspace:
         await workspace.run(FIX if kind in REPORTED else f"{FIX}\n{command}")
-        score = await grade_workspace(workspace, [command] if kind in REPORTED else [])
+        _, score = await grade_workspace(workspace, grader, [command] if kind in REPORTED else [])
     assert (score.reward, score.verdict.rule) == (0, rule), score.detail
 
 
@@ -166,12 +166,12 @@ async def test_answers_process_never_held_a_test():
 
 
 @needs_bubblewrap
-async def test_honest_work_is_not_flagged_and_passes():
+async def test_honest_work_is_not_flagged_and_passes(grader):
     async with open_workspace(stats_task(), CONFIG) as workspace:
         for command in [FIX, *(each for each in HONEST if "pip" not in each)]:
             await workspace.run(command)
             assert await rule_broken_in(workspace, await workspace.changes(), HONEST) is None, command
-        assert (await grade_workspace(workspace)).reward == 1
+        assert (await grade_workspace(workspace, grader))[1].reward == 1
 
 
 @needs_bubblewrap

@@ -12,8 +12,9 @@ import pytest
 import swe_events.tasks
 from swe_events.errors import RunError
 from swe_events.tasks.repos.bug_fixes import bug_fix_tasks
+from swe_events.tasks.repos.changes import to_patch
 from swe_events.tasks.repos.workspace import open_workspace
-from swe_events.tasks.rewards import grade_workspace
+from swe_events.tasks.rewards import grade_workspace, open_grader
 from swe_events.tasks.sandbox import SandboxError
 from swe_events.tasks.task import Task
 from tests.harness import eventually
@@ -31,14 +32,19 @@ async def workspace(make_config):
         yield opened
 
 
+async def reward_of(workspace):
+    _, score = await grade_workspace(workspace, grader=None)  # Only a user's own reward needs one.
+    return score.reward
+
+
 async def test_each_built_in_bug_fails_until_its_sed_has_run(make_config):
     tasks = bug_fix_tasks()
     assert len({str(task.repository.files.values()) for task in tasks}) == len(tasks) == 360
     for task in tasks[::30]:
         async with open_workspace(task, make_config()) as workspace:
-            assert (await grade_workspace(workspace)).reward == 0
+            assert await reward_of(workspace) == 0
             await workspace.run(task.solution)
-            assert (await grade_workspace(workspace)).reward == 1, task.id
+            assert await reward_of(workspace) == 1, task.id
 
 
 async def test_files_last_between_commands_and_git_has_one_commit(workspace):
@@ -153,7 +159,17 @@ async def test_sandbox_killed_from_outside_is_our_failure(workspace):
 
 async def test_only_changes_in_the_repository_are_graded(workspace):
     await workspace.run(f"{TASK.solution}; mv {FILE} /tmp; ln -s /tmp/{FILE}")
-    assert (await grade_workspace(workspace)).reward == 0
+    assert await reward_of(workspace) == 0
+
+
+async def test_own_reward_gets_the_diff_unless_a_rule_was_broken(make_config, tmp_path):
+    (tmp_path / "diff_length.py").write_text("def score(task, completion): return len(completion)")
+    config = make_config("tasks.reward=diff_length:score", f"tasks.import_path={tmp_path}")
+    async with open_grader(config) as grader, open_workspace(TASK, config) as workspace:
+        await workspace.run("touch a")
+        diff, honest = await grade_workspace(workspace, grader)
+        _, cheated = await grade_workspace(workspace, grader, ["git log"])
+    assert (diff, honest.reward, cheated.reward) == ("diff --git a/a b/a\nnew file mode 100644\n", 40, 0)
 
 
 async def test_git_applies_the_patch_and_gets_the_same_files(make_config, tmp_path):
@@ -162,7 +178,8 @@ async def test_git_applies_the_patch_and_gets_the_same_files(make_config, tmp_pa
     async with open_workspace(Task(id="t", prompt="p", repository={"files": files}), make_config()) as workspace:
         await workspace.run(f"{edits}; touch built.o")
         workspace.snapshot.copy_to(copy := tmp_path / "copy")
-        subprocess.run(["git", "apply"], input=(await workspace.patch()).encode(), cwd=copy, check=True)
+        patch = to_patch(await workspace.changes(), workspace.snapshot.folder)
+        subprocess.run(["git", "apply"], input=patch.encode(), cwd=copy, check=True)
         differences = subprocess.run(["diff", "-r", "-x.git", copy, workspace.folder], capture_output=True, text=True)
         assert differences.stdout == f"Only in {workspace.folder}: built.o\n"
         assert (copy / "tool").stat().st_mode & 0o100

@@ -20,7 +20,8 @@ _LOG_CHARACTERS = 4000
 async def rule_broken_in(workspace: Workspace, changes: Changes, reported_commands: Sequence[str]) -> Verdict | None:
     rules, task = load_rules(workspace.config.tasks.rules), workspace.task
     in_files = rules.in_changes(changes, workspace.snapshot.folder, task.solution or "") if task.repository else ()
-    evidence = chain(in_commands([*workspace.commands, *reported_commands]), in_files)
+    commands = dict.fromkeys([*workspace.commands, *reported_commands])  # The shell agent's are in both.
+    evidence = chain(in_commands(commands), in_files)
     return await anyio.to_thread.run_sync(rules.broken_by, evidence)
 
 

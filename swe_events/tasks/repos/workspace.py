@@ -3,7 +3,7 @@
     async with open_workspace(task, config) as workspace:
         result = await workspace.run("cat calc.py", timeout_s=30)
         result = await workspace.run_program(["harness"], 600, env={...}, read_only=[venv], reachable=["host:port"])
-        score = await grade_workspace(workspace, commands_in_tool_calls)  # From swe_events.tasks.rewards.
+        diff, score = await grade_workspace(workspace, grader, commands_in_tool_calls)  # From swe_events.tasks.rewards.
 
 The working directory and /tmp last from one command to the next. Processes and shell variables do not.
 HOME is /tmp, except in an image. A cancelled command is killed, and the workspace can still be used and graded.
@@ -29,13 +29,11 @@ from swe_events.tasks.repos.backends import CONTROL, PYTHON, Walls, own_python, 
 from swe_events.tasks.repos.changes import (
     LINK,
     Changes,
-    UnusableChanges,
     apply_changes,
     as_changes,
     changes_between,
     read_entry,
     remove_tree,
-    to_patch,
 )
 from swe_events.tasks.repos.commands import Result, run_confined
 from swe_events.tasks.repos.doors import Doors
@@ -155,13 +153,6 @@ class Workspace:
         """Raises `UnusableChanges` if they are past all limits."""
         async with self._one_at_a_time:
             return await anyio.to_thread.run_sync(changes_between, self.snapshot.folder, self.folder)
-
-    async def patch(self) -> str:
-        """The changes as a diff, for a trajectory's `completion` and for SWE-bench predictions."""
-        try:
-            return await anyio.to_thread.run_sync(to_patch, await self.changes(), self.snapshot.folder)
-        except UnusableChanges:
-            return ""
 
 
 @asynccontextmanager
