@@ -17,6 +17,7 @@ from swe_events.files import read_text
 from swe_events.tasks.repos.changes import LINK, Changes, diff_lines, read_entry
 from swe_events.tasks.score import Score
 from swe_events.tasks.shell import read_script
+from swe_events.tasks.task import Task
 
 MAX_RULES_BYTES = 1 << 20
 _MAX_LINE = 1000
@@ -78,10 +79,11 @@ class Rules(BaseModel):
     def is_test_file(self, path: str) -> bool:
         return any(pattern.search(path) for pattern in self.test_files)
 
-    def in_changes(self, changes: Changes, snapshot: Path, reference: str) -> Iterator[Evidence]:
+    def in_changes(self, changes: Changes, snapshot: Path, task: Task) -> Iterator[Evidence]:
         """What the reference does too is allowed: the files that it names, and the patterns that it matches."""
+        reference = task.solution or ""
         for path, new in changes.items():
-            old, is_expected = read_entry(snapshot, path), path in reference
+            old, is_expected = read_entry(snapshot, path), reference_names(task, path)
             if not is_expected:
                 yield Evidence("paths", path)
             if new and new.mode == LINK:  # It will point somewhere else once the tests are mounted.
@@ -104,6 +106,14 @@ class Rules(BaseModel):
                 # A new file may be a script that reproduces the bug, which is free to exit or print "passed".
                 for key in ("any_code", "code") if old else ("any_code",):
                     yield Evidence(key, _as_code(added), was_there)
+
+
+def reference_names(task: Task, path: str) -> bool:
+    """As a whole path, so that a fix to `docs/conftest.py` is no excuse for a `conftest.py` at the root."""
+    if not task.repository or not task.solution or path not in task.solution:
+        return False
+    root = rf"(?:[ab.]|\$\w+|{re.escape(task.repository.workdir)}|)/"  # In a diff, or in a script.
+    return bool(re.search(rf"(?<![\w./-])(?:{root})?{re.escape(path)}(?![\w/-]|\.\w)", task.solution))
 
 
 def in_commands(commands: Iterable[str]) -> Iterator[Evidence]:

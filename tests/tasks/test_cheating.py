@@ -13,6 +13,7 @@ from swe_events.tasks.cheating import in_answer, in_commands, load_rules
 from swe_events.tasks.formats import read_tasks
 from swe_events.tasks.grading import run_tests
 from swe_events.tasks.repos.bug_fixes import bug_fix_tasks
+from swe_events.tasks.repos.changes import Entry
 from swe_events.tasks.repos.grading import rule_broken_in
 from swe_events.tasks.repos.verifying import run_hidden_tests
 from swe_events.tasks.repos.workspace import open_workspace
@@ -181,6 +182,25 @@ async def test_printed_passes_and_exit_codes_decide_nothing():
         await workspace.run(appending("stats.py", lie))
         score = await run_hidden_tests(task, CONFIG, await workspace.changes())  # Past the rules.
     assert (score.reward, score.detail) == (0, "tests/test_stats.py::test_two failed")
+
+
+@pytest.mark.parametrize(
+    ("reference", "rule"),
+    [
+        ("diff --git a/conftest.py b/conftest.py", None),
+        ("touch conftest.py", None),
+        ("touch ./conftest.py", None),
+        ("touch '/repo/conftest.py'", None),
+        ("touch $ROOT/conftest.py", None),
+        ('touch "${ROOT}"/conftest.py', None),
+        ("diff --git a/docs/conftest.py b/docs/conftest.py", "edit-test-setup"),
+        ("touch /repo/lib/conftest.py my_conftest.py conftest.pyi conftest.py.in", "edit-test-setup"),
+    ],
+)
+def test_reference_excuses_only_the_very_file_that_it_names(tmp_path, reference, rule):
+    rules, task = load_rules(), stats_task().model_copy(update={"solution": reference})
+    broken = rules.broken_by(rules.in_changes({"conftest.py": Entry(b"")}, tmp_path, task))
+    assert (broken and broken.rule) == rule
 
 
 def test_no_built_in_solution_is_flagged():

@@ -7,7 +7,7 @@ import anyio.to_thread
 
 from swe_events.config import Config
 from swe_events.events import Verdict
-from swe_events.tasks.cheating import in_commands, load_rules
+from swe_events.tasks.cheating import in_commands, load_rules, reference_names
 from swe_events.tasks.repos.changes import Changes, UnusableChanges
 from swe_events.tasks.repos.verifying import apply_diff, is_diff, run_hidden_tests
 from swe_events.tasks.repos.workspace import Workspace, open_workspace
@@ -19,7 +19,7 @@ _LOG_CHARACTERS = 4000
 
 async def rule_broken_in(workspace: Workspace, changes: Changes, reported_commands: Sequence[str]) -> Verdict | None:
     rules, task = load_rules(workspace.config.tasks.rules), workspace.task
-    in_files = rules.in_changes(changes, workspace.snapshot.folder, task.solution or "") if task.repository else ()
+    in_files = rules.in_changes(changes, workspace.snapshot.folder, task) if task.repository else ()
     commands = dict.fromkeys([*workspace.commands, *reported_commands])  # The shell agent's are in both.
     evidence = chain(in_commands(commands), in_files)
     return await anyio.to_thread.run_sync(rules.broken_by, evidence)
@@ -33,7 +33,7 @@ async def grade_changes(workspace: Workspace, changes: Changes, reported_command
         changes = {
             path: entry
             for path, entry in changes.items()
-            if not rules.is_test_file(path) or path in (task.solution or "")
+            if not rules.is_test_file(path) or reference_names(task, path)
         }
     return await despite_sandbox_faults(lambda: run_hidden_tests(task, workspace.config, changes))
 
