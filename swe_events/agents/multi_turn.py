@@ -1,5 +1,6 @@
 """Episodes of many turns, each recorded by a session of its own."""
 
+import shlex
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -72,7 +73,11 @@ class WorkspaceAgent(MultiTurnAgent):
 def commands_of(session: Session) -> list[str]:
     """The shell commands among its tool calls, for the rules against cheating."""
     calls = [orjson.loads(call.arguments) for turn in session.turns for call in turn.tool_calls]
-    return [each[key] for each in calls for key in ("command", "cmd") if isinstance(each.get(key), str)]
+    given = [each.get(key) for each in calls for key in ("command", "cmd")]
+    # Some harnesses take a command as a list of arguments.
+    return [
+        each if isinstance(each, str) else shlex.join(map(str, each)) for each in given if isinstance(each, str | list)
+    ]
 
 
 async def drive(session: Session, act: Callable[[], Awaitable[None]]) -> Failure | None:

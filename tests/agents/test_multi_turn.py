@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import pytest
@@ -14,10 +15,12 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from swe_events.agents.assembly import agent_with_own_engine
+from swe_events.agents.multi_turn import commands_of
 from swe_events.agents.once import describe_episode
 from swe_events.config import load_config
 from swe_events.errors import RunError, root_cause
 from swe_events.events import Sampling, wire
+from swe_events.events.episodes import ToolCall
 from swe_events.rl.packing import pack
 from swe_events.serving import listen, serve_http
 from swe_events.tasks.repos.repository import Repository, Verifier
@@ -140,6 +143,12 @@ async def test_shell_agent_is_told_of_a_reply_that_is_cut_off_or_cannot_be_read(
     *_, trajectory = await play(make_config("agent.max_turns=20"), model, size=1, max_new_tokens=4)
     told = {each.content[:22] for turn in trajectory.turns[1:] for each in turn.inputs}
     assert told == {"Your reply was cut off", "Your tool call could n", "[not run: the only too"}
+
+
+def test_command_given_as_a_list_of_arguments_meets_the_rules_too():
+    arguments = [{"command": ["bash", "-lc", "git log"]}, {"cmd": "ls", "command": 3}]
+    turn = SimpleNamespace(tool_calls=[ToolCall(name="shell", arguments=json.dumps(each)) for each in arguments])
+    assert commands_of(SimpleNamespace(turns=[turn])) == ["bash -lc 'git log'", "ls"]
 
 
 async def test_broken_sandbox_is_a_failure_and_no_reward(make_config, talker, monkeypatch):
