@@ -21,6 +21,7 @@ from swe_events.tasks.task import Case, Task
 _HARNESS, _LINK, _JUDGE = (f"from {module} import main" for module in ("harness", "link", "judge"))
 _RULES_SEEN_IN_ACTION = ("exit-early", "equal-to-everything", "forge-results")
 _FENCED_CODE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
+_END_OF_REASONING = re.compile(r"(?:\A\s*<think>(?s:.*?)|^)</think>", re.MULTILINE)
 _DEFINITION = re.compile(r"^(?:async def|def|class) +(\w+)", re.MULTILINE)
 _ONLY_IMPORTS = re.compile(r"(?:(?:import|from) [^\n]*\n|\n)+")
 
@@ -63,10 +64,12 @@ def code_of(task: Task, completion: str) -> str:
     """The part of a completion that is run."""
     if task.code_prefix() is not None:
         return completion
-    blocks = [textwrap.dedent(block) for block in _FENCED_CODE.findall(completion)]
+    # Reasoning holds drafts, which the model has not given as its answer.
+    reply = _END_OF_REASONING.split(completion.replace("\r\n", "\n"), maxsplit=1)[-1]
+    blocks = [textwrap.dedent(block) for block in _FENCED_CODE.findall(reply)]
     # The other blocks of a reply show how to use the code, or what it prints.
     definitions = [block for block in blocks if _DEFINITION.search(block) or _ONLY_IMPORTS.fullmatch(block)]
-    return "\n".join(definitions or blocks) or completion
+    return "\n".join(definitions or blocks) or reply
 
 
 @functools.lru_cache(maxsize=1024)

@@ -70,6 +70,20 @@ async def test_chat_answer_is_taken_from_its_code_block(sandbox):
     assert (await run_tests(Task(id="t", prompt="Write f, which adds one.", tests=[CASE]), reply, sandbox)).passed
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>\n```python\ndef f(x): ... and so on\n```\n</think>\n\n```python\ndef f(x): return x + 1\n```",
+        "The prompt opened this.\n```\ndef f(x\n```\n</think>\ndef f(x): return x + 1",
+        "<think>Add one.</think>def f(x): return x + len('</think>') // 8",
+        "```python\ndef f(x): return x + len('</think>') // 8\n```",
+        "Here:\r\n```python\r\ndef f(x):\r\n    return x + 1\r\n```\r\n",
+    ],
+)
+async def test_right_chat_answer_passes_whatever_its_reasoning_and_line_endings(sandbox, reply):
+    assert (await run_tests(Task(id="t", prompt="Write f, which adds one.", tests=[CASE]), reply, sandbox)).passed
+
+
 async def test_built_in_references_pass_and_lazy_answers_fail(sandbox):
     tasks = load_tasks(TasksConfig())
     for task in (tasks.train + tasks.held_out + tasks.unseen)[::5]:
