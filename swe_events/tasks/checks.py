@@ -64,15 +64,25 @@ def _flaw_in_node(node: ast.AST) -> str | None:
     match node:
         case ast.Expr(ast.Compare() | ast.BoolOp() | ast.UnaryOp()):
             return f'the test "{ast.unparse(node)[:60]}" can never fail; put assert before it'
+        case ast.Assert(ast.Tuple([_, *_])):
+            return f'the test "{ast.unparse(node)[:60]}" can never fail, as a tuple is true; remove its brackets'
         case ast.Call(function) if ast.unparse(function) in _EXITS:
             return "a test exits, which counts as a failure whatever the code; use assert"
         case ast.AsyncFunctionDef(name) if name.startswith("test"):
             return f"{name} is async, and would never run; make it a plain function"
-        case ast.ClassDef(name, bases=[]) if name.startswith("Test"):
+        case ast.ClassDef(name, bases=[] | [ast.Name("object")]) if name.startswith("Test"):
             return f"the tests in {name} would never run; derive it from unittest.TestCase"
-        case ast.Import([ast.alias(module), *_]) | ast.ImportFrom(str(module)):
-            if module.partition(".")[0] not in sys.stdlib_module_names:
-                return f"a test imports {module}, but the sandbox has only the standard library"
+        case ast.Import(aliases):
+            return _flaw_in_imports([alias.name for alias in aliases])
+        case ast.ImportFrom(module, level=level):
+            return _flaw_in_imports(["." * level + (module or "")])
+    return None
+
+
+def _flaw_in_imports(modules: list[str]) -> str | None:
+    for module in modules:
+        if module.partition(".")[0] not in sys.stdlib_module_names:
+            return f"a test imports {module}, but the sandbox has only the standard library"
     return None
 
 
