@@ -21,13 +21,15 @@ def runnable_checks(tests: Sequence[Case | str]) -> list[str]:
     ]
 
 
-def flaw_of(task: Task) -> str | None:
+def flaw_of(task: Task, *, need_tests: bool) -> str | None:
+    if task.repository and (reason := (task.model_extra or {}).get("unsupported")):
+        return f"this task cannot run here, as {reason}; leave it out, as `swe-events tasks check` does"
+    if not need_tests:
+        return None
     if task.repository is None:
         with warnings.catch_warnings(action="ignore"):
             return _flaw_in(task.tests)
     verifier = task.repository.verifier
-    if reason := (task.model_extra or {}).get("unsupported"):
-        return f"this task cannot run here, as {reason}; leave it out, as `swe-events tasks check` does"
     if verifier.module:
         are_cases = all(isinstance(test, Case) for test in task.tests)
         return _flaw_in(task.tests) if are_cases else 'with a module, "tests" must be calls and what they expect'

@@ -209,8 +209,9 @@ def test_task_folders_name_their_image_or_what_is_not_supported(tmp_path):
     assert (new.workdir, new.verifier.network, list(new.build)) == ("/srv/site", False, ["Dockerfile", "data.txt"])
     assert (list(old.build), list(old.verifier.mounted)) == (["Dockerfile"], ["run-tests.sh"])
     harbor_folder(tmp_path / "c", **{"environment/docker-compose.yaml": ""})
-    with pytest.raises(RunError, match=r"c: this task cannot run here, as it needs Docker Compose"):
-        read_tasks(tmp_path, need_tests=True)
+    for need_tests in (True, False):
+        with pytest.raises(RunError, match=r"c: this task cannot run here, as it needs Docker Compose"):
+            read_tasks(tmp_path, need_tests=need_tests)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ class Inspector:
         task = candidate.task
         found: dict[str, Any] = {"has_reference": task.solution is not None}
         try:
-            if not self.config.tasks.reward and (flaw := flaw_of(task)):
+            if flaw := flaw_of(task, need_tests=not self.config.tasks.reward):
                 raise _Rejected("broken-tests", flaw)
             if task.solution is not None:
                 await self._reference_passes(task, task.solution, candidate.tries)

@@ -27,7 +27,7 @@ def read_tasks(path: Path, *, need_tests: bool, allow_flaws: bool = False) -> li
     for place, task in _read(path, need_tests):
         if task.id in tasks:
             raise RunError(f'{place}: the id "{task.id}" is also on {tasks[task.id][1]}; ids must differ')
-        if need_tests and not allow_flaws and (flaw := flaw_of(task)):
+        if not allow_flaws and (flaw := flaw_of(task, need_tests=need_tests)):
             raise RunError(f"{place}: {flaw}")
         tasks[task.id] = task, place
     if not tasks and path.is_dir():
