@@ -65,6 +65,10 @@ def parquet(rows):
     return sink.getvalue().to_pybytes()
 
 
+def in_repository(name="a", **repository):
+    return {"id": name, "prompt": "p", "repository": repository}
+
+
 def as_text(value):
     return json.dumps(value) if isinstance(value, list) else value
 
@@ -94,6 +98,9 @@ def test_published_row_reads_the_same_however_it_was_saved(tmp_path, row, save):
         (SWE_BENCH | {"FAIL_TO_PASS": ["it"], "test_patch": "+++ b/a.js\n"}, 'add "test_cmd"'),
         (HUMAN_EVAL | {"entry_point": "f); g("}, "name of a function"),
         ({"id": "a", "prompt": "p", "repository": {"files": {"../a": ""}}}, "must be a relative path"),
+        (in_repository(verifier={"command": "t", "must_not_fails": ["a"]}), 'line 1: .* write "must_not_fail"'),
+        (in_repository(verifier={"command": "t", "timeout": 5}), 'line 1: .* write "timeout_s"'),
+        (in_repository(file={"a": ""}, verifier={"command": "t"}), 'line 1: .* write "files"'),
         (gzip.compress(b"{}" * 99)[:-9], "damaged gzip"),
         (gzip.compress(b"\n\xff"), "tasks line 2: not UTF-8"),
         (b"PAR1 and no more", "damaged Parquet"),
@@ -104,6 +111,16 @@ def test_published_row_reads_the_same_however_it_was_saved(tmp_path, row, save):
 def test_fault_in_a_published_file_is_named_with_its_place(tmp_path, content, message):
     with pytest.raises(RunError, match=message):
         read(tmp_path, content)
+
+
+def test_repository_reads_the_same_from_parquet_and_with_upper_case_keys(tmp_path):
+    rows = [
+        in_repository("a", files={"A.py": "a"}, verifier={"command": "t", "env": {"X": "1"}}),
+        in_repository("b", files={"b.py": "b"}, setup="s", verifier={"command": "t", "must_pass": ["b"]}),
+    ]
+    assert read(tmp_path, parquet(rows)) == [Task(**row) for row in rows]
+    shouted = in_repository("a", Files={"A.py": "a"}, VERIFIER={"Command": "t", "ENV": {"X": "1"}}, note="ours")
+    assert read(tmp_path, shouted) == [Task(**rows[0])]
 
 
 @given(st.data())

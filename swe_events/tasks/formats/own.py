@@ -1,16 +1,19 @@
 """Our own format: a row is a `Task`, give or take the ways that people write one."""
 
+import difflib
 import re
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from swe_events.errors import RunError, first_problem
 from swe_events.tasks.formats.rows import Row, as_list, from_json_text
+from swe_events.tasks.repos.repository import Commit, Repository, Verifier
 from swe_events.tasks.task import Task
 
 _SPLITS = dict.fromkeys(["test", "eval", "val", "validation", "heldout", "held-out", "held out"], "held_out")
 _DEFINITION = re.compile(r"\s*def\s+\w+\s*\(")
+_PARTS: dict[str, type[BaseModel]] = {"commit": Commit, "verifier": Verifier}
 _EXPECTED = {
     "prompt": "text, or a list of messages with role and content",
     "tests": 'Python code, or a list of code and {"call": ..., "expect": ...} cases',
@@ -28,7 +31,7 @@ def own_task(row: Row, need_tests: bool) -> Task:
         if isinstance(fields[name], list):
             fields[name] = [_with_lower_keys(item) for item in fields[name]]
     if "repository" in fields:
-        fields["repository"] = _with_lower_keys(from_json_text(fields["repository"], "{"))
+        fields["repository"] = _tidied(fields["repository"], Repository, row.place)
     others = {key: value for key, value in row.fields.items() if key.strip().lower() not in names}
     task = make_task(row.place, others | fields)
     if not task.repository and task.format is None and _DEFINITION.match(str(task.prompt)) and not task.code_prefix():
@@ -50,6 +53,23 @@ def make_task(place: str, fields: dict[str, Any]) -> Task:
         if expected := _EXPECTED.get(field := name.partition(".")[0]):
             raise RunError(f'{place}: "{field}" must be {expected}') from error
         raise RunError(f'{place}: "{name}": {complaint}') from error
+
+
+def _tidied(given: Any, part: type[BaseModel], place: str) -> Any:
+    """Read like a row. Events ignore unknown keys, so a misspelt one has to be caught here."""
+    if not isinstance(given := _with_lower_keys(from_json_text(given, "{")), dict):
+        return given
+    # Parquet gives each row the keys of all, with nulls.
+    fields = {key: value for key, value in given.items() if value is not None}
+    for key, value in fields.items():
+        if key not in part.model_fields:
+            for meant in difflib.get_close_matches(key, part.model_fields.keys() - fields.keys(), n=1, cutoff=0.8):
+                raise RunError(f'{place}: there is no key "{key}"; write "{meant}"')
+        elif key in _PARTS:
+            fields[key] = _tidied(value, _PARTS[key], place)
+        elif isinstance(value, dict):
+            fields[key] = {name: item for name, item in value.items() if item is not None}
+    return fields
 
 
 def _with_lower_keys(item: Any) -> Any:
