@@ -98,6 +98,20 @@ def test_answer_to_an_unknown_task_is_named(tmp_path):
         read_answers(tmp_path / "answers.jsonl", read(tmp_path, jsonl(ROWS)))
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_predictions_may_be_one_object_by_id(tmp_path, indent):
+    by_id = {name: {"instance_id": name, "model_patch": f"fix {name}"} for name in ("0", "1")}
+    (tmp_path / "preds.json").write_text(json.dumps(by_id, indent=indent))
+    answers = read_answers(tmp_path / "preds.json", read(tmp_path, jsonl(ROWS)))
+    assert [(each.task.id, each.completion) for each in answers] == [("0", "fix 0"), ("1", "fix 1")]
+
+
+def test_empty_answers_file_is_refused(tmp_path):
+    (tmp_path / "answers.jsonl").write_text("\n")
+    with pytest.raises(RunError, match="holds no answers"):
+        read_answers(tmp_path / "answers.jsonl", read(tmp_path, jsonl(ROWS)))
+
+
 def test_held_out_tasks_do_not_depend_on_the_order_of_the_file(tmp_path):
     splits = []
     for rows in (ROWS, ROWS[::-1]):

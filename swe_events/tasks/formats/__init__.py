@@ -46,6 +46,8 @@ def read_answers(path: Path, tasks: list[Task]) -> list[Answer]:
         if (task_id := row.identifier("task_id", "id", "instance_id")) not in by_id:
             raise RunError(f'{row.place}: no task has the id "{task_id[:200]}"; check the task file')
         answers.append(Answer(by_id[task_id], row.text("completion", "model_patch")))
+    if not answers:
+        raise RunError(f"{path} holds no answers; write one JSON object a line, with task_id and completion")
     return answers
 
 

@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 16 << 20
 MAX_NESTING = 64
 
+_ONE_LINE_BY_ID = re.compile(r'\s*\{ *"[^"\n]*" *: *\{.*+\s*')
 _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}]')
 
 
@@ -99,7 +100,7 @@ def _read(path: Path) -> Iterator[tuple[str, Any]]:
     text = _gunzipped(path) if start.startswith(b"\x1f\x8b") else read_text(path, MAX_FILE_BYTES)
     if text.startswith("version https://git-lfs"):
         raise RunError(f"{path} is a Git LFS pointer, not the data; fetch it with: git lfs pull")
-    is_document = re.match(r'\s*(\[|\{[ \t]*\n\s*")', text)
+    is_document = re.match(r'\s*(\[|\{[ \t]*\n\s*")', text) or _ONE_LINE_BY_ID.fullmatch(text)
     return _json_document(path, text) if is_document else _json_lines(path, text)
 
 
