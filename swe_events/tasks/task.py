@@ -63,7 +63,7 @@ class Task(BaseModel):
         """The code that the model continues, or None if it answers a chat."""
         if not isinstance(self.prompt, str) or self.format == "chat" or self.repository:
             return None
-        return self.prompt if self.format == "completion" or _starts_a_python_file(self.prompt) else None
+        return self.prompt if self.format == "completion" or starts_a_python_file(self.prompt) else None
 
     def messages(self) -> list[Message]:
         return [Message(role="user", content=self.prompt)] if isinstance(self.prompt, str) else self.prompt
@@ -78,7 +78,7 @@ class Task(BaseModel):
         return text[: min((text.index(stop) for stop in self.stop_strings() if stop in text), default=None)]
 
 
-def _starts_a_python_file(text: str) -> bool:
+def starts_a_python_file(text: str) -> bool:
     for ending in ("", " None"):
         try:
             with warnings.catch_warnings(action="ignore"):

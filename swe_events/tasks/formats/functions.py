@@ -3,7 +3,7 @@
 from swe_events.errors import RunError
 from swe_events.tasks.formats.own import make_task
 from swe_events.tasks.formats.rows import Row
-from swe_events.tasks.task import Task
+from swe_events.tasks.task import Task, starts_a_python_file
 
 _MBPP_HELD_OUT = range(11, 601)
 """Its authors' test and validation problems."""
@@ -13,9 +13,11 @@ def human_eval_task(row: Row) -> Task:
     row.require(("task_id", "id"), "prompt", "test", "entry_point")
     if not (function := row.text("entry_point").strip()).isidentifier():
         raise RunError(f'{row.place}: "entry_point" must be the name of a function')
+    if not starts_a_python_file(prompt := row.statement("prompt")):
+        raise RunError(f"{row.place}: the prompt does not parse, as with non-breaking spaces, so no answer could pass")
     fields = {
         "id": row.identifier("task_id", "id"),
-        "prompt": row.text("prompt"),
+        "prompt": prompt,
         "tests": [f"{row.text('test')}\ncheck({function})"],
         "solution": row.text("canonical_solution") or None,
         "format": "completion",
@@ -30,9 +32,10 @@ def mbpp_task(row: Row) -> Task:
     task_id, tests = row.identifier("task_id", "id"), row.texts("test_list")
     setup = [code for code in (*row.texts("test_imports"), row.text("test_setup_code")) if code.strip()]
     published_split = ("held_out" if int(task_id) in _MBPP_HELD_OUT else "train") if task_id.isdecimal() else None
+    statement = row.statement("text", "prompt").strip()
     fields = {
         "id": task_id,
-        "prompt": "\n".join([row.text("text", "prompt").strip(), "Your code should pass tests like this:", *tests[:1]]),
+        "prompt": "\n".join([statement, "Your code should pass tests like this:", *tests[:1]]),
         "tests": [*setup, *(test.strip() for test in tests)] if tests else [],
         "solution": row.text("code") or None,
         "format": "chat",

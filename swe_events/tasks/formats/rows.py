@@ -53,6 +53,11 @@ class Row:
             raise RunError(f'{self.place}: "{name}" must be text')
         return value
 
+    def statement(self, name: str, *aliases: str) -> str:
+        if not (text := self.text(name, *aliases)).strip():
+            raise RunError(f'{self.place}: "{name}" is empty, so the model would be asked nothing; fill it in')
+        return text
+
     def texts(self, name: str, *aliases: str) -> list[str]:
         items = as_list(self.take(name, *aliases) or [])
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):

@@ -32,7 +32,7 @@ def swe_bench_task(row: Row, folder: Path) -> Task:
     source = _source(task_id, repo, sha, row.text("image", "image_name", "docker_image"), folder)
     fields = {
         "id": task_id,
-        "prompt": row.text("problem_statement"),
+        "prompt": row.statement("problem_statement"),
         "solution": row.text("patch") or None,
         "split": row.take("split"),
         "repository": source | {"workdir": "/testbed", "verifier": verifier},
