@@ -1,5 +1,6 @@
 """Episodes for harnesses that run elsewhere: a launcher claims one, runs its harness, and posts the result."""
 
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Loan:
     task: Task
     endpoint: Endpoint
     result: Result | None = None
+    claimed: anyio.Event = field(default_factory=anyio.Event)
     returned: anyio.Event = field(default_factory=anyio.Event)
 
 
@@ -43,7 +45,7 @@ class Desk:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._offers, self._claims = anyio.create_memory_object_stream[Loan]()
+        self._offers, self._claims = anyio.create_memory_object_stream[Loan](math.inf)
         self._loans: dict[str, Loan] = {}
 
     def routes(self) -> list[Route]:
@@ -57,23 +59,26 @@ class Desk:
         """Waits until a launcher has claimed it."""
         self._loans[endpoint.episode] = loan = Loan(task, endpoint)
         try:
-            await self._offers.send(loan)
+            self._offers.send_nowait(loan)
+            await loan.claimed.wait()
             yield loan
         finally:
             del self._loans[endpoint.episode]
 
     async def _hand_out(self, http: Request) -> Response:
         self._check_key(http)
-        with anyio.move_on_after(CLAIM_WAIT_S):
-            loan = await self._claims.receive()
-            if await http.is_disconnected():
-                with anyio.CancelScope(shield=True):
-                    await self._offers.send(loan)
-            else:
-                (episode, key), base_url = loan.endpoint, loan.endpoint.base_url(str(http.base_url).rstrip("/"))
-                task = loan.task.model_dump(mode="json", exclude_defaults=True)
-                return json_reply({"episode": episode, "base_url": base_url, "api_key": key, "task": task})
-        return Response(status_code=204)
+        with anyio.move_on_after(CLAIM_WAIT_S) as waiting:
+            while (loan := await self._claims.receive()).endpoint.episode not in self._loans:
+                pass  # Its group was cancelled while it waited.
+        if waiting.cancelled_caught:
+            return Response(status_code=204)
+        if await http.is_disconnected():
+            self._offers.send_nowait(loan)
+            return Response(status_code=204)
+        loan.claimed.set()
+        (episode, key), base_url = loan.endpoint, loan.endpoint.base_url(str(http.base_url).rstrip("/"))
+        task = loan.task.model_dump(mode="json", exclude_defaults=True)
+        return json_reply({"episode": episode, "base_url": base_url, "api_key": key, "task": task})
 
     async def _take_result(self, http: Request) -> Response:
         self._check_key(http)
