@@ -127,7 +127,7 @@ AS_ORDINARY_USER = """
 import anyio, os, pathlib
 from swe_events.config import Config
 from swe_events.tasks.sandbox import pool
-pool._PYTHON = pathlib.Path("/usr/bin/python3")
+pool.PYTHON = pathlib.Path("/usr/bin/python3")
 async def main():
     async with pool.open_sandbox(Config().sandbox) as sandbox:
         print(os.getuid(), sandbox.backend)

@@ -33,10 +33,8 @@ def find_overlap(tasks: Sequence[Task], other_held_out: Sequence[Task] = ()) -> 
             rejections[task.id] = Rejection(reason="duplicate", detail=f"it asks the same as {first.id}")
         elif task.is_held_out:
             continue
-        elif first is not task or (first := index.closest(task) or task) is not task:
-            rejections[task.id] = Rejection(
-                reason="overlap", detail=f"it asks much the same as the held-out {first.id}"
-            )
+        elif twin := index.closest(task) if first is task else first:
+            rejections[task.id] = Rejection(reason="overlap", detail=f"it asks much the same as the held-out {twin.id}")
         elif solutions and (twin := solutions.get(_solution_key(task))):
             detail = f"its solution is that of the held-out {twin.id}, names aside"
             rejections[task.id] = Rejection(reason="overlap", detail=detail)

@@ -6,7 +6,6 @@ Either way a command gets a new sandbox, whose every process ends with it. Only 
 import os
 import resource
 import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +13,8 @@ from pathlib import Path
 from swe_events.config.task_settings import SandboxConfig
 from swe_events.errors import RunError
 from swe_events.tasks.repos.host import GIT_ENVIRONMENT, container_engine
+from swe_events.tasks.sandbox.pool import PYTHON
 
-PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 CONTROL = "/.sandbox"
 """Where a sandbox finds our own few files."""
 

@@ -25,7 +25,7 @@ import anyio.to_thread
 from swe_events.config import Config
 from swe_events.errors import RunError, one_line
 from swe_events.files import cache_folder
-from swe_events.tasks.repos.backends import CONTROL, PYTHON, Walls, own_python, pythons_behind
+from swe_events.tasks.repos.backends import CONTROL, Walls, own_python, pythons_behind
 from swe_events.tasks.repos.changes import (
     LINK,
     Changes,
@@ -40,6 +40,7 @@ from swe_events.tasks.repos.doors import Doors
 from swe_events.tasks.repos.repository import Files, Repository
 from swe_events.tasks.repos.snapshots import Snapshot, snapshot_of
 from swe_events.tasks.sandbox import SandboxError
+from swe_events.tasks.sandbox.pool import PYTHON
 from swe_events.tasks.task import Task
 
 MAX_COMMAND_BYTES = 120_000

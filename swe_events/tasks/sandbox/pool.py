@@ -19,8 +19,9 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from swe_events.config.task_settings import SandboxConfig
 from swe_events.errors import RunError, one_line
 
+PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+"""The interpreter behind our virtual environment."""
 _HERE = Path(__file__).parent.resolve()
-_PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 _LIBRARIES = [
     *("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/etc/ld.so.cache"),
     str(Path(sys.base_prefix, "lib").resolve()),
@@ -99,7 +100,7 @@ class Sandbox:
             await _stop(self._idle.pop())
 
     async def _start_server(self) -> Process:
-        server = [str(_PYTHON), "-S", "-s", "-B", str(_HERE / "fork_server.py")]
+        server = [str(PYTHON), "-S", "-s", "-B", str(_HERE / "fork_server.py")]
         if self.backend == "landlock":
             command = [*server, str(self._scratch), *_LIBRARIES]
         else:
@@ -141,7 +142,7 @@ async def open_sandbox(config: SandboxConfig) -> AsyncIterator[Sandbox]:
 def _bubblewrap() -> list[str]:
     if (bwrap := shutil.which("bwrap")) is None:
         raise SandboxError("bwrap is not installed")
-    mounts = [word for path in (*_LIBRARIES, str(_PYTHON), str(_HERE)) for word in ("--ro-bind-try", path, path)]
+    mounts = [word for path in (*_LIBRARIES, str(PYTHON), str(_HERE)) for word in ("--ro-bind-try", path, path)]
     return [
         *(bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", *mounts),
         *("--dev", "/dev", "--remount-ro", "/dev", "--size", str(64 << 20), "--tmpfs", "/.work", "--remount-ro", "/"),
