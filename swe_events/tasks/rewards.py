@@ -17,7 +17,7 @@ import anyio.to_thread
 from swe_events.config import Config
 from swe_events.config.functions import import_function
 from swe_events.config.task_settings import TasksConfig
-from swe_events.errors import one_line
+from swe_events.errors import RunError, one_line
 from swe_events.events import Failure, Verdict
 from swe_events.tasks.cheating import in_answer, load_rules
 from swe_events.tasks.grading import code_of, run_tests
@@ -91,11 +91,13 @@ async def _score_by_function(
 ) -> Score:
     try:
         async with turns:  # The clock starts only once the call does.
-            with anyio.fail_after(config.reward_timeout_s):
+            with anyio.move_on_after(config.reward_timeout_s) as clock:
                 call, own_thread = partial(function, task.model_dump(mode="json"), completion), anyio.CapacityLimiter(1)
                 reward = await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=own_thread)
                 if inspect.isawaitable(reward):
                     reward = await reward
+        if clock.cancelled_caught:
+            raise RunError(f"it took over {config.reward_timeout_s:g} s; speed it up, or raise tasks.reward_timeout_s")
         reward = reward.item() if hasattr(reward, "item") else reward  # numpy and torch scalars
     except (Exception, SystemExit) as error:
         return Score(None, failure=Failure(reason="reward_error", detail=f"{config.reward}: {one_line(error)}"))

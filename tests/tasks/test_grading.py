@@ -122,6 +122,7 @@ async def test_broken_reward_is_a_failure_and_never_a_number(config_with_reward,
     async with open_grader(config_with_reward(f"import time\ndef score(task, completion): return {value}")) as grader:
         score = await grader(Task(id="t", prompt="p"), "", False)
     assert (score.reward, score.failure.reason) == (None, "reward_error")
+    assert ("tasks.reward_timeout_s" in score.detail) == ("sleep" in value)
 
 
 @pytest.mark.parametrize("source", ["", "def score(only_one): ...", "raise ImportError('no')"])
