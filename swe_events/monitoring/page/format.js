@@ -6,8 +6,13 @@ export function number(value) {
 }
 
 export const percent = (share) => `${number(100 * share)}%`;
-export const seconds = (time) => (time === null ? "–" : time && time < 1 ? `${number(1000 * time)} ms` : `${number(time)} s`);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export function seconds(time) {
+  if (time === null) return "–";
+  const [factor, unit] = !time || time >= 1 ? [1, "s"] : time >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"];
+  return `${number(time * factor)} ${unit}`;
+}
 
 export function bytes(size) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, size)) / 3));

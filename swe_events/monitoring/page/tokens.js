@@ -36,10 +36,13 @@ export function tokenView(page, segments, segment) {
   });
   const choices = segments.map((each, index) => [index, `segment ${index + 1}, ${number(each.sampled)} sampled`]);
   const open = (index) => (location.hash = link({ ...here(), segment: index, start: undefined }));
+  const box = el("div", { class: "tokens" }, nodes);
   paint();
+  // A long prompt would hide what was sampled.
+  requestAnimationFrame(() => (box.scrollTop = (box.querySelector(".sampled")?.offsetTop ?? 0) - box.clientHeight / 3));
   return [
     row(el("h3", {}, "Tokens"), segments.length > 1 && select("Segment", choices, segment, open), colourBy, legend, pager(page)),
-    el("div", { class: "tokens" }, nodes),
+    box,
     detail,
   ];
 }
