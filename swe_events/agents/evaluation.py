@@ -12,17 +12,16 @@ import anyio
 import orjson
 import xxhash
 
-from swe_events.agents.agent import Agent
+from swe_events.agents.agent import Agent, episode_samplings
 from swe_events.agents.assembly import agent_with_own_engine
 from swe_events.agents.pass_rates import EVALUATIONS, Evaluation, PassRate
-from swe_events.agents.single_turn import episode_samplings, sampling_for
+from swe_events.agents.single_turn import sampling_for
 from swe_events.config import Config
 from swe_events.config.agent_settings import AgentConfig
 from swe_events.errors import RunError
 from swe_events.store import open_store
 from swe_events.tasks.curation.inspection import Player
 from swe_events.tasks.estimates import Estimate, mean_difference, mean_rate, pass_at_k
-from swe_events.tasks.estimates import wilson_interval as wilson_interval
 from swe_events.tasks.rewards import Score
 from swe_events.tasks.splits import TaskSet
 from swe_events.tasks.task import Task

@@ -51,7 +51,7 @@ def _check_sglang_is_installed(python: str) -> None:
         subprocess.run([python, "-P", "-c", probe], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise RunError(
-            f"devices.engines needs SGLang, and {python} has none; pip install swe-events[sglang], or set sglang.python"
+            f"devices.engines needs SGLang, and {python} has none; pip install '.[sglang]', or set sglang.python"
         ) from error
 
 

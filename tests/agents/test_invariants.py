@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from swe_events.agents.assembly import agent_with_own_engine
-from swe_events.agents.evaluation import wilson_interval
 from swe_events.agents.single_turn import SingleTurnAgent
 from swe_events.config import Config
 from swe_events.engines.fleet import open_fleet
@@ -16,6 +15,7 @@ from swe_events.rl.objective import replayed_log_probs
 from swe_events.rl.packing import kept_logits, pack
 from swe_events.stack.child import free_ports
 from swe_events.tasks.builtin import builtin_tasks
+from swe_events.tasks.estimates import wilson_interval
 from swe_events.tasks.rewards import open_grader
 from tests.builders import STEP_SETTINGS, assignment
 from tests.harness import join, served_engine
