@@ -7,9 +7,10 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -28,6 +29,13 @@ _HANDOVER_S = 30
 
 
 @dataclass(frozen=True)
+class Loan:
+    address: str
+    is_over: Callable[[], bool]
+    """Whether the broker has left this address, or should, as a run is waiting for it."""
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
 
@@ -42,10 +50,7 @@ class RunFolder:
 
     @property
     def is_live(self) -> bool:
-        if not self.live_config_file.exists():
-            return False
-        with self._lock("run.lock", fcntl.LOCK_SH) as free:
-            return not free
+        return self.live_config_file.exists() and self._is_held("run.lock")
 
     def resolve_config(self, given: Settings) -> tuple[Config, list[str]]:
         """The saved config with the given keys over it, and how that differs from the saved one."""
@@ -90,25 +95,29 @@ class RunFolder:
     async def own_broker(self, maven_mirror: str | None, say: Say) -> AsyncIterator[Broker]:
         """Start the folder's broker, once a command that has it for a moment is done."""
         with ExitStack() as locks:
-            if not await self._wait_for_lock(locks, "broker.lock", _HANDOVER_S):
-                raise RunError(f"another command is using the broker of {self.path}; stop that command first")
+            for name in ("broker-wanted.lock", "broker.lock"):
+                if not await self._wait_for_lock(locks, name, _HANDOVER_S):
+                    raise RunError(f"another command is using the broker of {self.path}; stop that command first")
             async with self._serve(maven_mirror, say) as broker:
                 yield broker
 
     @asynccontextmanager
-    async def borrow_broker(self, maven_mirror: str | None, say: Say) -> AsyncIterator[str]:
-        """The address of the folder's broker, which is started for as long as it is needed if nobody runs it."""
+    async def borrow_broker(self, maven_mirror: str | None, say: Say) -> AsyncIterator[Loan]:
+        """The folder's broker, which is started for as long as it is needed if nobody runs it."""
         while True:
             with self._lock("broker.lock", fcntl.LOCK_EX) as ours:
-                if ours:
+                if ours and not self._is_held("broker-wanted.lock"):
                     async with self._serve(maven_mirror, say) as broker:
-                        yield broker.address
+                        yield Loan(broker.address, lambda: self._is_held("broker-wanted.lock"))
                     return
             with self._lock("broker-users.lock", fcntl.LOCK_SH) as admitted:
-                if admitted and (address := self._broker_address()):
-                    yield address
+                if admitted and not ours and (address := self._broker_address()):
+                    yield Loan(address, partial(self._has_left, address))
                     return
             await anyio.sleep(0.2)
+
+    def _has_left(self, address: str) -> bool:
+        return self._broker_address() != address or not self._is_held("broker.lock")
 
     def _broker_address(self) -> str | None:
         try:
@@ -138,6 +147,10 @@ class RunFolder:
                         return True
                 await anyio.sleep(0.1)
         return False
+
+    def _is_held(self, name: str) -> bool:
+        with self._lock(name, fcntl.LOCK_SH) as free:
+            return not free
 
     @contextmanager
     def _lock(self, name: str, mode: int) -> Iterator[bool]:
