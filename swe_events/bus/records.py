@@ -54,8 +54,8 @@ async def unpack(message: Any, store: Store, run_id: str, consumer: str) -> Reco
     """Decode one of aiokafka's records, or say why it cannot be used."""
     topic, value = message.topic.partition(".")[2], message.value or b""
     try:
-        reference = dict(message.headers).get(_REFERENCE_HEADER)
-        payload = await anyio.to_thread.run_sync(_fetch, store, reference.decode()) if reference else value
+        reference = payload_reference(message)
+        payload = await anyio.to_thread.run_sync(_fetch, store, reference) if reference else value
         event = wire.decode(topic, payload)
         if event.run_id != run_id:
             raise ValueError(f"it belongs to the run {event.run_id}, not {run_id}")
@@ -79,9 +79,14 @@ def dead_letter(message: Any, run_id: str, consumer: str, reason: str) -> DeadLe
     )
 
 
+def payload_reference(message: Any) -> str:
+    """The key of a value that is in the store. Empty if the record holds its value."""
+    return bytes(dict(message.headers).get(_REFERENCE_HEADER) or b"").decode(errors="replace")
+
+
 def payload_size(message: Any) -> int:
     """As far as the record tells, before anything is fetched."""
-    if dict(message.headers).get(_REFERENCE_HEADER):
+    if payload_reference(message):
         with suppress(ValueError, LookupError, TypeError):
             return max(MAX_INLINE_BYTES, int(orjson.loads(message.value)["size"]))
     return len(message.value or b"")

@@ -70,7 +70,7 @@ async def work_on(
 async def tasks_lag(bus: Bus) -> int:
     """Released tasks that no worker has committed yet."""
     partitions = await partitions_of(bus.kafka, [bus.topic_name(Assignment.topic)])
-    ends, committed = await bus.end_offsets(partitions), await _committed(bus, "rollout")
+    ends, committed = await bus.end_offsets(partitions), await committed_offsets(bus, "rollout")
     return sum(ends.values()) - sum(max(0, entry.offset) for entry in committed.values())
 
 
@@ -121,7 +121,7 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
             self._waiting.extend(each for each in fetched[partition] if self._progress[partition].deliver(each.offset))
 
     async def _adopt(self) -> None:
-        rebalances, committed = self._rebalances, await _committed(self._bus, self._bus.service)
+        rebalances, committed = self._rebalances, await committed_offsets(self._bus, self._bus.service)
         if rebalances == self._rebalances:  # Or else it will all be delivered again.
             self._owned = dict.fromkeys(self._consumer.assignment())
             for partition in self._owned:
@@ -172,7 +172,7 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
             self._progress[partition].note_commit(offset)
 
 
-async def _committed(bus: Bus, service: str) -> dict[Any, Any]:
+async def committed_offsets(bus: Bus, service: str) -> dict[Any, Any]:
     """The offset and note of each partition."""
     async with kafka_client(AIOKafkaAdminClient, bus.kafka) as admin:
         with broker_deadline(bus.kafka):

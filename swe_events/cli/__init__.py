@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from swe_events.cli import doctor, evaluating, inspecting, replaying, running, services, tasks, weights
+from swe_events.cli import (
+    dead_letters,
+    doctor,
+    evaluating,
+    exporting,
+    inspecting,
+    replaying,
+    running,
+    services,
+    tailing,
+    tasks,
+    weights,
+)
 from swe_events.errors import REFUSED_EXIT_CODE, RunError, one_line, root_cause
 
 
@@ -19,11 +31,15 @@ def build_app() -> typer.Typer:
     )
     app.command()(running.run)
     app.command()(inspecting.status)
-    app.command()(inspecting.tail)
+    app.command()(tailing.tail)
     app.command()(replaying.replay)
     app.command("eval")(evaluating.evaluate)
     app.command()(inspecting.broker)
     app.command()(doctor.doctor)
+    app.command()(exporting.export)
+    app.command()(exporting.archive)
+    app.command()(exporting.restore)
+    app.add_typer(dead_letters.app, name="dead-letters")
     app.add_typer(tasks.app, name="tasks")
     app.add_typer(weights.app, name="weights")
     services.add_commands(app)

@@ -17,6 +17,7 @@ class AttachmentHeader(Event):
     """The JSON header of a `masks` or `routing` record. It names the trajectory that the record belongs to."""
 
     group: Count
+    """With `attempt` and `index`, the id of its trajectory."""
     attempt: Attempt
     index: Count
 

@@ -19,10 +19,13 @@ class Event(Part):
     topic: ClassVar[str]
 
     schema_version: Literal[1] = 1
+    """Changes only when a field's meaning does."""
     id: str = Field(default_factory=lambda: secrets.token_hex(8), max_length=200)
     """Unique in the run. A record that is sent twice has the same id both times."""
     run_id: str = Field(max_length=200)
+    """Unique to the run."""
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    """When it was made, by its producer's clock."""
 
     @property
     def work_number(self) -> int:

@@ -20,7 +20,9 @@ class Sampling(Part):
     temperature: float = Field(ge=0)
     """0 is greedy."""
     top_p: float = Field(gt=0, le=1)
+    """Only the likeliest tokens that hold this much probability are sampled."""
     top_k: int = Field(ge=1, le=4096)
+    """The largest keep-set."""
     max_new_tokens: int = Field(ge=1)
     seed: Count
 
@@ -37,6 +39,7 @@ class Assignment(Event):
     group: Count
     """Groups are numbered from 0, in the order they are released and trained."""
     group_size: int = Field(ge=1, le=MAX_GROUP_SIZE)
+    """How many episodes to sample."""
     min_version: Count
     """Older weights would make the group too stale to train on."""
     task: Task
@@ -60,11 +63,13 @@ class Segment(Part):
     """One unbroken context, exactly as the engine saw it."""
 
     token_ids: list[Count] = Field(min_length=1)
+    """Prompts, tool results and sampled tokens."""
     loss_mask: list[Literal[0, 1]]
     """1 where the policy sampled the token."""
     log_probs: list[Annotated[float, Field(ge=-1e4, le=1e-3)]]
     """One for each sampled token, after temperature and renormalised over its keep-set."""
     versions: list[VersionSpan]
+    """They cover the sampled tokens, in order."""
 
     @model_validator(mode="after")
     def _is_aligned(self) -> Self:
@@ -137,13 +142,17 @@ class Trajectory(Event):
     topic = "trajectories"
 
     group: Count
+    """That of its task's event."""
     attempt: Attempt
     """A worker that samples a group again makes a new attempt. Only one attempt is trained."""
     index: Count
+    """Its place in its attempt, from 0."""
     group_size: int = Field(ge=1, le=MAX_GROUP_SIZE)
     purpose: Literal["train", "eval"] = "train"
+    """Only `train` is trained, or counted in the ledger."""
     task_id: str
     task_hash: str
+    """Of the task's content, without its id and split."""
     completion: str
     """The graded text, for people. Training uses only the token ids."""
     reward: Annotated[float, Field(ge=-1e9, le=1e9)] | None
@@ -159,6 +168,7 @@ class Trajectory(Event):
     routing_hash: str | None = None
     """Names this episode's record on `routing`. Null for a dense model."""
     segments: list[Segment]
+    """One for a single-turn task, and one more each time the context is rewritten."""
     turns: list[Turn] = Field([])
     """In the order they were sampled. Empty for a single-turn task."""
 

@@ -35,6 +35,7 @@ class TrainerStarted(Event):
 
     kind: Literal["start"] = "start"
     epoch: Count
+    """Rises each time a trainer starts."""
     settings: dict[str, Any]
     """The config keys that affect training, so that a change on resume is on record."""
     environment: dict[str, str]
@@ -68,8 +69,10 @@ class BatchChosen(Event):
 
     kind: Literal["batch"] = "batch"
     epoch: Count
+    """It counts only if this is the epoch of the latest `start` before it."""
     step: int = Field(ge=1)
     groups: list[Count]
+    """No other attempt at these is trained."""
     trajectory_ids: list[str]
     """In the order they are trained."""
     settings: StepSettings
@@ -90,8 +93,10 @@ class Dropped(Event):
 
     kind: Literal["drop"] = "drop"
     epoch: Count
+    """It counts only if this is the epoch of the latest `start` before it."""
     group: Count
     trajectory_ids: list[str]
+    """Empty if none came."""
     reason: str
     """`superseded`, `stale`, `incomplete`, `timeout`, `invalid`, or the reason of a trajectory's failure."""
     detail: str = ""
@@ -114,6 +119,7 @@ class Metrics(Part):
     staleness: float
     """Mean steps by which a token's weights trailed the trainer's."""
     max_staleness: Count
+    """The most steps by which any did."""
     loss: float | None
     grad_norm: float | None
     """Before clipping."""
@@ -123,6 +129,7 @@ class Metrics(Part):
     computed_tokens: Count | None = None
     """Those that went through the model, prompts included. A shared prefix counts once."""
     mean_keep_set: float
+    """How many tokens the sampler could choose from."""
     median_keep_set: float | None = None
     max_keep_set: Count | None = None
     ratio_p01: float | None = None
@@ -136,6 +143,7 @@ class Metrics(Part):
     reference_kl: float | None = None
     """KL(trainer, reference) within a token's keep-set, as a mean. Null unless `trainer.kl_weight` is set."""
     train_s: float
+    """Seconds spent on the step's arithmetic."""
 
 
 class Step(Event):
@@ -144,13 +152,17 @@ class Step(Event):
     topic = "steps"
 
     epoch: Count
+    """Of the trainer that took it."""
     step: int = Field(ge=1)
     trajectory_ids: list[str]
+    """In the order they were trained."""
     metrics: Metrics
     skipped: str | None = None
     """Why the weights were left as they were, if they were."""
     version: Count | None = None
+    """The version that it published, if any."""
     delta_bytes: Count | None = None
+    """The size of that version's delta."""
 
 
 class VersionPublished(Event):
@@ -161,7 +173,9 @@ class VersionPublished(Event):
     epoch: Count
     version: Count
     step: Count
+    """The step whose weights it holds."""
     manifest_key: str
+    """In the store."""
     checksum: str
     """Of the weights."""
     delta_bytes: Count | None

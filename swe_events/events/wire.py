@@ -13,7 +13,7 @@ from swe_events.events.episodes import Assignment, Trajectory
 from swe_events.events.masks import Masks
 from swe_events.events.operations import DeadLetter, EngineStatus
 from swe_events.events.routing import Routing
-from swe_events.events.training import Decision, Step, VersionPublished
+from swe_events.events.training import BatchChosen, Decision, Dropped, Step, TrainerStarted, VersionPublished
 
 JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
     "tasks": TypeAdapter(Assignment),
@@ -28,6 +28,12 @@ JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
 }
 BINARY_TOPICS: dict[str, type[Attachment]] = {"masks": Masks, "routing": Routing}
 TOPICS = (*JSON_TOPICS, *BINARY_TOPICS)
+_TYPES: tuple[type[Event], ...] = (
+    *(Assignment, Trajectory, Masks, Routing, TrainerStarted, BatchChosen, Dropped, Step, VersionPublished),
+    *(EngineStatus, DeadLetter, Candidate, Finding),
+)
+EVENT_TYPES = {kind.topic: [each for each in _TYPES if each.topic == kind.topic] for kind in _TYPES}
+"""By topic, in the order that a task's events come."""
 
 
 def encode(event: Event) -> bytes:

@@ -1,1 +1,5 @@
-"""A run's log as users take it away: filtered, exported or archived."""
+"""A run's log as users take it away: subscribed to, filtered, exported or archived. docs/streams.md is the manual."""
+
+from swe_events.streams.subscription import subscribe
+
+__all__ = ["subscribe"]

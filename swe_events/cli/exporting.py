@@ -1,0 +1,105 @@
+"""`export`, `archive` and `restore`: taking a run's log elsewhere."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from swe_events.cli.options import JsonOption, RunArgument, SetOption
+from swe_events.cli.terminal import remark, run_command, say, say_json
+from swe_events.errors import RunError
+
+if TYPE_CHECKING:
+    from swe_events.streams.archive_format import ArchiveIndex
+
+_NAMES_CODE = ("trainer.advantage", "trainer.loss", "tasks.reward", "agent.command")
+
+
+def export(
+    run: RunArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    topics: Annotated[list[str] | None, typer.Option("--topic", help="Only this topic. May be repeated.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the log as Parquet, a file for each topic."""
+
+    async def main() -> None:
+        from swe_events.events.wire import EVENT_TYPES
+        from swe_events.files import require_new_or_empty
+        from swe_events.stack.locating import watch_until_done
+        from swe_events.streams.parquet import export_parquet
+        from swe_events.streams.selection import checked_topic
+
+        require_new_or_empty(output)
+        chosen = [checked_topic(topic) for topic in dict.fromkeys(topics or EVENT_TYPES)]
+        written = await watch_until_done(
+            run, overrides or (), remark, partial(export_parquet, folder=output, topics=chosen)
+        )
+        if as_json:
+            say_json({topic: asdict(counts) for topic, counts in written.items()})
+            return
+        for topic, counts in written.items():
+            left_out = ", ".join(f"{n:,} {what}" for what, n in asdict(counts).items() if n and what != "rows")
+            say(f"{output / topic}.parquet: {counts.rows:,} rows" + (f" (left out: {left_out})" if left_out else ""))
+
+    run_command(main)
+
+
+def archive(
+    run: RunArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new file, such as run.zip.")],
+    small: Annotated[bool, typer.Option("--small", help="Leave out checkpoints that a replay does not need.")] = False,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the log and the weights to one file, which replays on another machine."""
+
+    async def main() -> None:
+        from swe_events.config import load_config
+        from swe_events.stack.locating import watch_until_done
+        from swe_events.streams.archiving import write_archive
+
+        if output.exists():
+            raise RunError(f"{output} already exists; give a new file")
+        write = partial(write_archive, config=load_config(run, overrides or ()), path=output, small=small)
+        index = await watch_until_done(run, overrides or (), remark, write)
+        _report(index, f"Wrote {output}", as_json, bytes=output.stat().st_size)
+
+    run_command(main)
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `archive` wrote.")],
+    folder: Annotated[Path, typer.Option("--dir", help="A new or empty folder.")],
+    maven_mirror: Annotated[str | None, typer.Option(metavar="URL", help="As kafka.maven_mirror.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a run's folder, with a broker of its own, from an archive."""
+
+    async def main() -> None:
+        from swe_events.streams.restoring import restore_archive
+
+        index = await restore_archive(file, folder, remark, maven_mirror)
+        _report(index, f"Restored to {folder}", as_json)
+        for key in _NAMES_CODE:
+            if named := index.settings.get(key):
+                remark(f"{key} = {json.dumps(named)} is code that no archive holds. Check it, and put it in {folder}.")
+
+    run_command(main)
+
+
+def _report(index: ArchiveIndex, done: str, as_json: bool, **more: Any) -> None:
+    records = sum(map(sum, index.records.values()))
+    if as_json:
+        fields = index.model_dump(include={"run_id", "name", "step", "version", "files", "missing_payloads"})
+        say_json(fields | {"records": records} | more)
+    else:
+        say(f"{done}: run {index.name} up to step {index.step}, with {records:,} records and {index.files:,} files")
+    if index.missing_payloads:
+        remark(f"The store lacked {index.missing_payloads} large payloads, so their records are unusable.")

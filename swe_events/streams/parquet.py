@@ -1,0 +1,99 @@
+"""A run's log as a folder of Parquet files, one for each topic, written a row group at a time."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from swe_events.bus import Bus, Record
+from swe_events.bus.records import payload_size, unpack
+from swe_events.events import BatchChosen, DeadLetter, Dropped, Event, Trajectory
+from swe_events.files import whole_or_absent
+from swe_events.rl.ledger import Decisions
+from swe_events.streams.cut import Cut
+from swe_events.streams.tables import Row, row_of, schema_of, table_of
+
+ROW_GROUP_BYTES = 8 << 20
+"""Of records as they are on the wire."""
+
+
+@dataclass
+class Counts:
+    rows: int = 0
+    repeats: int = 0
+    unusable: int = 0
+
+
+async def export_parquet(bus: Bus, folder: Path, topics: Sequence[str]) -> dict[str, Counts]:
+    cut, fates = await Cut.take(bus), _Fates()
+    if {"decisions", "trajectories"} & set(topics):
+        async with aclosing(cut.messages("decisions")) as messages:
+            async for message in messages:
+                if isinstance(record := await unpack(message, bus.store, bus.run_id, bus.service), Record):
+                    fates.add(record.event)
+    with whole_or_absent(folder) as scratch:
+        scratch.mkdir()
+        return {topic: await _write(cut, topic, fates, scratch / f"{topic}.parquet") for topic in topics}
+
+
+class _Fates:
+    """What only `decisions` can tell about a row."""
+
+    def __init__(self) -> None:
+        self._decisions = Decisions()
+        self._in_force: set[str] = set()
+        self._trained_in: dict[str, int] = {}
+        self._dropped_as: dict[str, str] = {}
+
+    def add(self, decision: Event) -> None:
+        if self._decisions.add(decision):
+            self._in_force.add(decision.id)
+            if isinstance(decision, BatchChosen):
+                self._trained_in |= dict.fromkeys(decision.trajectory_ids, decision.step)
+            elif isinstance(decision, Dropped):
+                self._dropped_as |= dict.fromkeys(decision.trajectory_ids, decision.reason)
+
+    def columns(self, event: Event) -> Row:
+        if isinstance(event, Trajectory):
+            return {"step": self._trained_in.get(event.id), "dropped_as": self._dropped_as.get(event.id)}
+        return {"in_force": event.id in self._in_force} if event.topic == "decisions" else {}
+
+
+async def _write(cut: Cut, topic: str, fates: _Fates, path: Path) -> Counts:
+    bus, counts, size = cut.bus, Counts(), 0
+    seen: set[str] = set()
+    rows: list[Row] = []
+
+    def flush(rows: list[Row]) -> None:
+        try:
+            writer.write_table(table_of(topic, rows))
+            counts.rows += len(rows)
+        except OverflowError:  # A few fields have no upper bound, and a column has 64 bits.
+            if len(rows) == 1:
+                counts.unusable += 1
+            else:
+                flush(rows[: len(rows) // 2])
+                flush(rows[len(rows) // 2 :])
+
+    schema = schema_of(topic)
+    schema = schema.with_metadata(schema.metadata | {b"swe_events.run_id": bus.run_id.encode()})
+    with pq.ParquetWriter(path, schema, compression="zstd") as writer:
+        async with aclosing(cut.messages(topic)) as messages:
+            async for message in messages:
+                record = await unpack(message, bus.store, bus.run_id, bus.service)
+                if isinstance(record, DeadLetter):
+                    counts.unusable += 1
+                elif record.event.id in seen:
+                    counts.repeats += 1
+                else:
+                    seen.add(record.event.id)
+                    place = {"kafka_partition": message.partition, "kafka_offset": message.offset}
+                    rows.append(row_of(record.event) | fates.columns(record.event) | place)
+                    if (size := size + payload_size(message)) >= ROW_GROUP_BYTES:
+                        flush(rows)
+                        rows, size = [], 0
+        if rows:
+            flush(rows)
+    return counts

@@ -1,0 +1,204 @@
+"""From an archive, which may be anybody's, to a run's folder with a broker of its own."""
+
+import asyncio
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+
+import anyio.from_thread
+import anyio.to_thread
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.errors import KafkaError
+from pydantic import ValidationError
+
+from swe_events.bus.checkpoint import checkpoint_steps, read_checkpoint
+from swe_events.bus.clients import broker_deadline, kafka_client
+from swe_events.bus.topics import KEEP_FOR_EVER, ensure_topics
+from swe_events.config import Config
+from swe_events.config.loading import CONFIG_FILE, to_config, to_settings, to_toml
+from swe_events.config.settings import KafkaConfig
+from swe_events.errors import RunError, first_problem, one_line
+from swe_events.events.wire import TOPICS
+from swe_events.files import require_new_or_empty, whole_or_absent
+from swe_events.stack.broker import start_broker
+from swe_events.stack.downloads import Say
+from swe_events.store.documents import MAX_DOCUMENT_BYTES
+from swe_events.store.folder import FolderStore
+from swe_events.store.identity import read_identity
+from swe_events.streams import archive_format as layout
+from swe_events.streams.archive_format import ArchiveIndex
+from swe_events.weights.chain import latest_version, path_to
+
+_MAX_REQUEST_BYTES = layout.MAX_RECORD_BYTES + 2 * layout.MAX_ENVELOPE_BYTES
+# The log is taken as it is, with whatever sizes and clocks its first broker allowed.
+_LENIENT = f"message.max.bytes={_MAX_REQUEST_BYTES}\nlog.message.timestamp.after.max.ms={2**63 - 1}\n"
+_IN_FLIGHT = 1000
+_BLOCK_BYTES = 1 << 20
+_DAMAGE = (BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError, OverflowError)
+
+
+async def restore_archive(path: Path, folder: Path, say: Say, maven_mirror: str | None = None) -> ArchiveIndex:
+    """The whole archive is checked before a broker starts. `folder` appears only once it is complete."""
+    require_new_or_empty(folder)
+    with _opened(path) as archive:
+        with _refusing(path):
+            index = _read_index(archive)
+            _check_members(archive, index)
+            config = _config(archive, index, folder)
+        _check_room(path, archive, folder)
+        with whole_or_absent(folder) as scratch:
+            with _refusing(path):
+                await anyio.to_thread.run_sync(_check_log, archive, index)
+                await anyio.to_thread.run_sync(_extract, archive, scratch)
+                _check_store(FolderStore(scratch / "store"), index)
+            async with start_broker(scratch, maven_mirror, say, more_properties=_LENIENT) as broker:
+                try:
+                    await _load_log(archive, index, KafkaConfig(bootstrap_servers=broker.address))
+                except KafkaError as error:
+                    raise RunError(
+                        f"Kafka did not take the log of {path} ({one_line(error)}); check the disk"
+                    ) from error
+            (scratch / CONFIG_FILE).write_text(to_toml(config, folder), encoding="utf-8")
+    return index
+
+
+def _opened(path: Path) -> ZipFile:
+    try:
+        return ZipFile(path)
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except _DAMAGE as error:
+        raise RunError(f"{path} is cut short, or is not a run's archive; copy it again") from error
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, RunError) as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else str(error) or "it ends early"
+        # The words may be the archive's, so they are kept from the terminal's controls.
+        shown = ascii(problem[:300])[1:-1]
+        raise RunError(f"{path} is damaged or from a newer release ({shown}); copy it again, or upgrade") from error
+
+
+def _read_index(archive: ZipFile) -> ArchiveIndex:
+    for member in archive.infolist():
+        # zipfile bounds the memory of no other method.
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) or member.flag_bits & 1 or member.header_offset < 0:
+            raise ValueError(f"{member.filename} is encrypted, misplaced or compressed in another way")
+    if layout.INDEX not in archive.namelist():
+        raise ValueError(f"it has no {layout.INDEX}")
+    with archive.open(layout.INDEX) as file:
+        return ArchiveIndex.model_validate_json(file.read(MAX_DOCUMENT_BYTES))
+
+
+def _check_members(archive: ZipFile, index: ArchiveIndex) -> None:
+    names = archive.namelist()
+    expected = {layout.INDEX, *(layout.log_member(topic) for topic in index.records if topic in TOPICS)}
+    for name in names:
+        if name not in expected and not layout.FILE.fullmatch(name):
+            raise ValueError(f"{name} has no place in a run")
+    if len(set(names)) < len(names) or not expected <= set(names) or len(names) != 1 + len(index.records) + index.files:
+        raise ValueError(f"its members are not those that {layout.INDEX} counts")
+    tasks = dict(enumerate(index.records.get("tasks", [])))
+    if any(commit.offset > tasks.get(partition, -1) for partition, commit in index.commits.items()):
+        raise ValueError("the workers' commits lie beyond the tasks")
+
+
+def _config(archive: ZipFile, index: ArchiveIndex, folder: Path) -> Config:
+    """Filtered again, so that no archive can point the run at a broker, a store or an interpreter."""
+    known = to_settings(Config())
+    given = to_config({key: value for key, value in index.settings.items() if key in known}, folder)
+    settings = layout.portable_settings(given) | {"name": index.name}
+    if any(name.startswith("model/") for name in archive.namelist()):
+        settings["model.name"] = "model"
+    return to_config(settings, folder)
+
+
+def _check_room(path: Path, archive: ZipFile, folder: Path) -> None:
+    """zipfile reads no more of a member than its stated size."""
+    nearest = next(each for each in folder.absolute().parents if each.exists())
+    if (size := sum(member.file_size for member in archive.infolist())) > (free := shutil.disk_usage(nearest).free):
+        raise RunError(f"{path} unpacks to {size:,} bytes, but {nearest} has {free:,} free; choose another --dir")
+
+
+def _check_log(archive: ZipFile, index: ArchiveIndex) -> None:
+    for topic, expected in index.records.items():
+        counts = dict.fromkeys(range(len(expected)), 0)
+        with archive.open(layout.log_member(topic)) as file:
+            for envelope, _ in layout.read_records(file):
+                anyio.from_thread.check_cancelled()
+                if envelope.partition not in counts:
+                    raise ValueError(f"{topic} has no partition {envelope.partition}")
+                counts[envelope.partition] += 1
+        if list(counts.values()) != expected:
+            raise ValueError(f"{topic} has {sum(counts.values())} records, where {sum(expected)} were written")
+
+
+def _extract(archive: ZipFile, folder: Path) -> None:
+    """Always as plain files, whatever a member says it is."""
+    for name in filter(layout.FILE.fullmatch, archive.namelist()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with archive.open(name) as source, (folder / name).open("xb") as target:
+            while block := source.read(_BLOCK_BYTES):
+                anyio.from_thread.check_cancelled()
+                target.write(block)
+
+
+def _check_store(store: FolderStore, index: ArchiveIndex) -> None:
+    """An object's own checksum is checked whenever it is read."""
+    identity = read_identity(store)
+    if (identity.run_id, identity.name, latest_version(store)) != (index.run_id, index.name, index.version):
+        raise ValueError(f"its store is not the one that {layout.INDEX} describes")
+    links = [] if index.version is None else path_to(store, index.version)
+    parts = [part for step in checkpoint_steps(store) for part in read_checkpoint(store, step).parts]
+    for blob in [*(blob for link in links for blob in link.blobs()), *parts]:
+        if store.size(blob.key) != blob.size:
+            raise ValueError(f"{blob.key} is missing or cut short")
+
+
+async def _load_log(archive: ZipFile, index: ArchiveIndex, kafka: KafkaConfig) -> None:
+    """Into empty partitions and in order, so every record gets the offset that it had."""
+    topics = [
+        NewTopic(f"{index.name}.{topic}", len(counts), 1, topic_configs=KEEP_FOR_EVER)
+        for topic, counts in index.records.items()
+    ]
+    async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
+        with broker_deadline(kafka):
+            await admin.create_topics(topics)
+    await ensure_topics(kafka, index.name)  # Waits for those, and adds any that are newer than the archive.
+    options = {"enable_idempotence": True, "compression_type": "zstd", "max_batch_size": 1 << 18}
+    async with kafka_client(AIOKafkaProducer, kafka, max_request_size=_MAX_REQUEST_BYTES, **options) as producer:
+        for topic in index.records:
+            with archive.open(layout.log_member(topic)) as file:
+                await _send_all(producer, kafka, f"{index.name}.{topic}", layout.read_records(file))
+    if index.commits:  # Or a resumed run's workers would sample every old task again.
+        marks = {TopicPartition(f"{index.name}.tasks", n): (c.offset, c.note) for n, c in index.commits.items()}
+        async with kafka_client(
+            AIOKafkaConsumer, kafka, group_id=f"{index.name}.rollout", enable_auto_commit=False
+        ) as consumer:
+            with broker_deadline(kafka):
+                consumer.assign(list(marks))
+                await consumer.commit(marks)
+
+
+async def _send_all(
+    producer: Any, kafka: KafkaConfig, topic: str, records: Iterator[tuple[layout.Envelope, bytes | None]]
+) -> None:
+    deliveries = []
+    for envelope, value in records:
+        with broker_deadline(kafka):
+            # aiokafka refuses a record with neither key nor value.
+            value = b"" if value is None and envelope.key is None else value
+            deliveries.append(await producer.send(topic, value, **envelope.send_options()))
+            if len(deliveries) == _IN_FLIGHT:
+                await asyncio.gather(*deliveries)
+                deliveries.clear()
+    with broker_deadline(kafka):
+        await asyncio.gather(*deliveries)

@@ -1,0 +1,63 @@
+"""A run's events as a plain iterator, for scripts and notebooks."""
+
+import atexit
+import logging
+import os
+from collections.abc import Generator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+from anyio.from_thread import start_blocking_portal
+
+from swe_events.errors import root_cause
+from swe_events.events import Event, wire
+from swe_events.stack.locating import watch_until_done
+from swe_events.streams.selection import Selection
+from swe_events.streams.tail import Tail
+
+log = logging.getLogger(__name__)  # Unless it is configured, structlog writes to the caller's stdout.
+
+Kind = TypeVar("Kind", bound=Event)
+
+_READ_AHEAD = 8
+
+
+def subscribe(
+    run: str | os.PathLike[str], kind: type[Kind], *, from_start: bool = True, follow: bool = False
+) -> Generator[Kind, None, None]:
+    """Yield a run's events of one type, each once. It never writes to the run.
+
+    `run` is a run's folder, live or stopped, or its config. Without `from_start`, only events that come after the
+    first `next` count. With `follow`, it waits for more without end, also while the run is stopped.
+    """
+    if getattr(kind, "topic", None) not in wire.TOPICS:
+        raise TypeError(f"{kind!r} is not the type of a topic's events; give one such as swe_events.events.Step")
+    if not from_start and not follow:
+        raise ValueError("with neither from_start nor follow there is nothing to yield")
+    return _events(Path(run), kind, from_start, follow)
+
+
+def _events(run: Path, kind: type[Kind], from_start: bool, follow: bool) -> Generator[Kind, None, None]:
+    send, arrivals = anyio.create_memory_object_stream[Event](_READ_AHEAD)
+    tail = Tail(kind.topic, Selection(), send.send, log.warning, last=None if from_start else 0, follow=follow)
+
+    async def read() -> None:
+        with send:
+            await watch_until_done(run, (), log.warning, tail.read)
+
+    seen: set[str] = set()
+    with arrivals, ExitStack() as opened:
+        # The connections live in a thread of their own, so the caller may have an event loop, or be slow.
+        portal = opened.enter_context(start_blocking_portal())
+        reading = portal.start_task_soon(read)
+        opened.callback(reading.cancel)
+        # Left to the interpreter's last clean-up, closing would wait for a thread that no longer runs.
+        opened.callback(atexit.unregister, atexit.register(opened.close))
+        while event := portal.call(anext, arrivals, None):
+            if isinstance(event, kind) and event.id not in seen:
+                seen.add(event.id)
+                yield event
+        if error := reading.exception():
+            raise root_cause(error)

@@ -1,0 +1,114 @@
+"""Each topic as an Arrow table. The columns follow from the event types, so they do not depend on what a run holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+import orjson
+import pyarrow as pa
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from swe_events.events import Assignment, Candidate, Event, Masks, Routing, TrainerStarted
+from swe_events.events.attachments import Attachment, AttachmentHeader
+from swe_events.events.wire import EVENT_TYPES
+
+FORMAT_VERSION = 1
+
+Row = dict[str, Any]
+
+_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_RENAMED: dict[tuple[type[BaseModel], str], str] = {(TrainerStarted, "settings"): "config"}
+"""A batch has `settings` too, of another type."""
+_EPISODE = {"trajectory_id": pa.string(), "hash": pa.string()}
+_ADDED = {
+    "tasks": {"task_id": pa.string()},
+    "candidates": {"task_id": pa.string()},
+    "trajectories": {"step": pa.int64(), "dropped_as": pa.string()},
+    "decisions": {"in_force": pa.bool_()},
+    "masks": _EPISODE | {"keep_sets": pa.list_(pa.list_(pa.uint32()))},
+    "routing": _EPISODE | {"experts": pa.list_(pa.list_(pa.list_(pa.uint16())))},
+}
+
+
+@dataclass(frozen=True)
+class _Column:
+    type: Any
+    convert: Callable[[Any], Any] | None = None
+    """To what Arrow takes, unless the value is that already."""
+
+    def cell(self, value: Any) -> Any:
+        return value if value is None or self.convert is None else self.convert(value)
+
+
+@cache
+def schema_of(topic: str) -> Any:
+    types = {name: column.type for kind in EVENT_TYPES[topic] for name, (_, column) in _columns(kind).items()}
+    types |= _ADDED.get(topic, {}) | {"kafka_partition": pa.int32(), "kafka_offset": pa.int64()}
+    return pa.schema(types, {"swe_events.format_version": str(FORMAT_VERSION), "swe_events.topic": topic})
+
+
+def row_of(event: Event) -> Row:
+    """Without the columns that need the record's place or the decisions."""
+    row = {name: column.cell(getattr(event, field)) for name, (field, column) in _columns(type(event)).items()}
+    match event:
+        case Assignment() | Candidate():
+            row["task_id"] = event.task.id
+        case Masks(keep_sets=kept):
+            row |= {"trajectory_id": event.trajectory_id, "hash": kept.hash}
+            row["keep_sets"] = _nested(pa.array(kept.ids.astype(np.uint32)), kept.sizes)
+        case Routing(experts=experts):
+            tokens, layers, per_token = experts.ids.shape
+            by_layer = _nested(pa.array(experts.ids.astype(np.uint16).ravel()), np.full(tokens * layers, per_token))
+            row |= {"trajectory_id": event.trajectory_id, "hash": experts.hash}
+            row["experts"] = _nested(by_layer, np.full(tokens, layers))
+    return row
+
+
+def table_of(topic: str, rows: list[Row]) -> Any:
+    schema, arrays = schema_of(topic), []
+    for column in schema:
+        cells: list[Any] = [row.get(column.name) for row in rows]
+        if cells and isinstance(cells[0], pa.Array):  # Arrow would take these apart, element by element.
+            arrays.append(_nested(pa.concat_arrays(cells), [len(cell) for cell in cells]))
+        else:
+            arrays.append(pa.array(cells, column.type))
+    return pa.table(arrays, schema=schema)
+
+
+def _nested(values: Any, sizes: Any) -> Any:
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32), values)
+
+
+@cache
+def _columns(kind: type[BaseModel]) -> dict[str, tuple[str, _Column]]:
+    """By its name, each column with the field that fills it."""
+    fields = (AttachmentHeader if issubclass(kind, Attachment) else kind).model_fields
+    return {_RENAMED.get((kind, name), name): (name, _column(field.annotation)) for name, field in fields.items()}
+
+
+def _column(annotation: Any) -> _Column:
+    origin, arguments = get_origin(annotation), [each for each in get_args(annotation) if each is not NoneType]
+    if origin is Annotated or (origin in (Union, UnionType) and len(arguments) == 1):
+        return _column(arguments[0])
+    if origin is Literal:
+        return _column(type(arguments[0]))
+    if origin in (list, tuple) and len(set(arguments)) == 1:
+        item = _column(arguments[0])
+        return _Column(pa.list_(item.type), item.convert and (lambda values: [item.cell(each) for each in values]))
+    if annotation is datetime:
+        return _Column(pa.timestamp("us", "UTC"))
+    if annotation in _SCALARS:
+        return _Column(_SCALARS[annotation])
+    if not origin and issubclass(annotation, BaseModel) and annotation.model_config.get("extra") != "allow":
+        inner = _columns(annotation)
+        return _Column(
+            pa.struct({name: column.type for name, (_, column) in inner.items()}),
+            lambda part: {name: column.cell(getattr(part, field)) for name, (field, column) in inner.items()},
+        )
+    # Its shape is the user's, as with a task's own fields.
+    return _Column(pa.string(), lambda value: orjson.dumps(to_jsonable_python(value)).decode())
