@@ -1,6 +1,7 @@
-"""Writes the JSON Schemas here, and docs/configuration.md, from the types: `uv run python -m schemas.generate`.
+"""Writes the schemas here, and two pages of docs, from the types: `uv run python -m schemas.generate`.
 
-The examples are not generated. They stand for what users have stored, so they never change.
+The examples and the released schemas are not generated.
+They stand for what users have stored, so they never change.
 """
 
 import json
@@ -9,12 +10,15 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
+from schemas.asyncapi import asyncapi_document
+from schemas.reference import event_reference
 from swe_events.agents.evaluation import Evaluation
 from swe_events.bus.checkpoint import Checkpoint
 from swe_events.config import Config
 from swe_events.events.attachments import AttachmentHeader
 from swe_events.events.wire import JSON_TOPICS
 from swe_events.store.identity import RunIdentity
+from swe_events.streams.archive_format import ArchiveIndex, Envelope
 from swe_events.training.replay_plan import Report
 from swe_events.weights.manifest import Manifest
 
@@ -26,6 +30,8 @@ FORMATS: dict[str, TypeAdapter[Any]] = JSON_TOPICS | {
     "run": TypeAdapter(RunIdentity),
     "evaluation": TypeAdapter(Evaluation),
     "replay": TypeAdapter(Report),
+    "archive": TypeAdapter(ArchiveIndex),
+    "archive-envelope": TypeAdapter(Envelope),
 }
 
 _CONFIG_INTRO = """# Configuration
@@ -41,14 +47,22 @@ printed and logged. `name`, `seed`, `model.name`, `model.dtype`, `model.quantiza
 """
 
 
-def generated_files() -> dict[Path, str]:
-    files = {ROOT / "docs" / "configuration.md": _CONFIG_INTRO + _config_tables("", Config())}
+def json_schemas() -> dict[str, dict[str, Any]]:
+    schemas: dict[str, dict[str, Any]] = {}
     for name, adapter in FORMATS.items():
-        schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **adapter.json_schema()}
+        schema = schemas[name] = {"$schema": "https://json-schema.org/draft/2020-12/schema", **adapter.json_schema()}
         if "id" in schema.get("properties", {}):
             schema["required"] = ["id", *schema["required"]]
-        files[ROOT / "schemas" / f"{name}.schema.json"] = json.dumps(schema, indent=2) + "\n"
-    return files
+    return schemas
+
+
+def generated_files() -> dict[Path, str]:
+    documents = {f"{name}.schema.json": schema for name, schema in json_schemas().items()}
+    documents["asyncapi.json"] = asyncapi_document()
+    return {ROOT / "schemas" / name: json.dumps(each, indent=2) + "\n" for name, each in documents.items()} | {
+        ROOT / "docs" / "configuration.md": _CONFIG_INTRO + _config_tables("", Config()),
+        ROOT / "docs" / "events.md": event_reference(),
+    }
 
 
 def _config_tables(name: str, section: BaseModel) -> str:

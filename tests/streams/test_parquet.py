@@ -45,7 +45,8 @@ def test_columns_of_version_1_keep_their_names_types_and_values(topic):
     assert before.items() <= now.items() and table.schema.metadata == golden.schema.metadata
     rows = list(map(with_parsed_task, table.to_pylist()))
     for row in map(with_parsed_task, golden.to_pylist()):
-        assert any(each["id"] == row["id"] and includes(each, row) for each in rows)
+        alike = [each for each in rows if all((each[name] is None) == (cell is None) for name, cell in row.items())]
+        assert any(includes(each, row) for each in alike)
 
 
 def test_export_has_each_event_once_with_its_fate(story, tmp_path):
