@@ -130,6 +130,25 @@ async def test_archive_holds_nothing_newer_than_its_cut_and_outlasts_clean_up(
     assert not list(tmp_path.glob("*broken*"))
 
 
+@pytest.mark.parametrize(
+    ("horizon", "kept", "steps"), [([], [], [1, 2, 3]), (["store.replay_horizon_steps=1"], [2], [3])]
+)
+async def test_small_archive_keeps_only_the_checkpoint_that_a_replay_starts_from(
+    make_kafka_config, tiny_model, tmp_path, horizon, kept, steps
+):
+    often = ["trainer.checkpoint_every_s=0", "weights.snapshot_every=2", *horizon]
+    await deliver(
+        config := make_kafka_config(f"model.name={tiny_model}", "steps=3", "trainer.batch_groups=1", *often), range(3)
+    )
+    await trainer.serve(config)
+    async with watch_run(config) as bus:
+        await write_archive(bus, config, tmp_path / "run.zip", small=True)
+    shutil.rmtree(tmp_path / "store")
+    shutil.unpack_archive(tmp_path / "run.zip", tmp_path)
+    assert checkpoint_steps(open_store(config)) == kept
+    assert [each.step for each in (await replayed(config, verify=True)).steps if each.matches] == steps
+
+
 def rewritten(change, compression=zipfile.ZIP_STORED):
     def make(path):
         files = members(GOLDEN)

@@ -97,6 +97,15 @@ async def test_followed_record_is_shown_once_another_topic_says_that_it_matches(
     assert found == ids(1, 3)
 
 
+async def test_reading_from_the_end_gives_only_what_comes_later(make_kafka_config):
+    async with join_run(make_kafka_config(), "test") as bus:
+        await bus.publish(step(bus.run_id, 1))
+        await (tail := tail_into(found := [], "steps", Selection(), last=0)).read(bus)
+        await bus.publish(step(bus.run_id, 2))
+        await tail.read(bus)
+    assert found == ["step-2"]
+
+
 async def test_following_ends_at_until(story):
     async with watch_run(load_config(story)) as bus:
         with anyio.fail_after(60):
