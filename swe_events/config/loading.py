@@ -42,17 +42,9 @@ def config_file(path: Path) -> Path:
 
 def read_settings(file: Path | None, overrides: Iterable[str] = ()) -> Settings:
     """The keys that the user gave. Paths start from the file that names them, or the working directory."""
-    settings: Settings = {}
-    if file is not None:
-        try:
-            settings = dict(_flatten(tomllib.loads(read_text(file, MAX_CONFIG_BYTES))))
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise RunError(f"{file} is not valid TOML: {error}") from error
-        settings = _anchored(settings, file.parent)
+    settings = _read_file(file, []) if file else {}
     settings |= _anchored(dict(map(_parse_override, overrides)), Path.cwd())
-    if settings.keys() & {"tasks.reward", "trainer.loss", "trainer.advantage", "agent.command"}:
-        settings.setdefault("tasks.import_path", str((file.parent if file else Path.cwd()).resolve()))
-    return settings
+    return _importing_from(file.parent if file else Path.cwd(), settings)
 
 
 def to_config(settings: Settings, folder: Path) -> Config:
@@ -81,6 +73,28 @@ def to_toml(config: Config, folder: Path) -> str:
         if Path(settings[key]).is_relative_to(folder.resolve()):
             settings[key] = str(Path(settings[key]).relative_to(folder.resolve()))
     return tomli_w.dumps(_nest(settings))
+
+
+def _read_file(file: Path, extended_by: list[Path]) -> Settings:
+    """Its keys, over those of the file that it `extends`."""
+    try:
+        own = dict(_flatten(tomllib.loads(read_text(file, MAX_CONFIG_BYTES))))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RunError(f"{file} is not valid TOML: {error}") from error
+    inherited: Settings = {}
+    if (base := own.pop("extends", None)) is not None:
+        if not isinstance(base, str) or not base or "\0" in base:
+            raise RunError(f'{file} has extends = {base!r}; write it as extends = "other.toml"')
+        if file.resolve() in extended_by:
+            raise RunError(f"{file} extends itself, directly or through others; remove one `extends`")
+        inherited = _read_file(file.parent / _from_home(base), [*extended_by, file.resolve()])
+    return _importing_from(file.parent, inherited | _anchored(own, file.parent))
+
+
+def _importing_from(folder: Path, settings: Settings) -> Settings:
+    if settings.keys() & {"tasks.reward", "trainer.loss", "trainer.advantage", "agent.command"}:
+        return {"tasks.import_path": str(folder.resolve())} | settings
+    return settings
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
