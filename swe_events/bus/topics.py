@@ -14,28 +14,32 @@ from swe_events.errors import RunError
 from swe_events.events.wire import TOPICS
 
 KEEP_FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
+SHARED_OUT = ("tasks", "candidates")
+"""Only work has partitions. Each other topic is read whole, and `decisions` must have one order."""
 
 
 async def ensure_topics(kafka: KafkaConfig, run_name: str) -> None:
     async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
         with broker_deadline(kafka):
-            replicas = kafka.replication_factor or min(3, len((await admin.describe_cluster())["brokers"]))
-            configs = KEEP_FOR_EVER | {"min.insync.replicas": str(min(2, replicas))}
-            # Only work is shared out. Each other topic is read whole, and `decisions` must have one order.
-            wanted = [
-                NewTopic(
-                    f"{run_name}.{topic}",
-                    kafka.task_partitions if topic in ("tasks", "candidates") else 1,
-                    replicas,
-                    topic_configs=configs,
-                )
-                for topic in TOPICS
-            ]
-            for name, code, *message in (await admin.create_topics(wanted)).topic_errors:
-                if for_code(code) not in (NoError, TopicAlreadyExistsError):
-                    raise RunError(f"Kafka would not create topic {name}: {for_code(code).__name__} {message}")
+            wanted = wanted_topics(kafka, run_name, len((await admin.describe_cluster())["brokers"]))
+            await create_topics(admin, wanted)
             while not await _retention_is_confirmed(admin, [topic.name for topic in wanted]):
                 await anyio.sleep(0.1)
+
+
+def wanted_topics(kafka: KafkaConfig, run_name: str, brokers: int) -> list[Any]:
+    replicas = kafka.replication_factor or min(3, brokers)
+    configs = KEEP_FOR_EVER | {"min.insync.replicas": str(min(2, replicas))}
+    partitions = {topic: kafka.task_partitions if topic in SHARED_OUT else 1 for topic in TOPICS}
+    return [
+        NewTopic(f"{run_name}.{topic}", count, replicas, topic_configs=configs) for topic, count in partitions.items()
+    ]
+
+
+async def create_topics(admin: Any, wanted: list[Any], *, only_ask: bool = False) -> None:
+    for name, code, *message in (await admin.create_topics(wanted, validate_only=only_ask)).topic_errors:
+        if for_code(code) not in (NoError, TopicAlreadyExistsError):
+            raise RunError(f"Kafka would not create topic {name}: {for_code(code).__name__} {message}")
 
 
 async def partitions_of(kafka: KafkaConfig, topics: list[str]) -> list[Any]:

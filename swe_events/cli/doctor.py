@@ -1,18 +1,44 @@
 """`doctor`."""
 
-from swe_events.cli.options import SetOption
-from swe_events.cli.services import ConfigArgument
-from swe_events.cli.terminal import run_command, say
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swe_events.cli.options import JsonOption, SetOption
+from swe_events.cli.terminal import run_command, say, say_json
 
 
-def doctor(config: ConfigArgument = None, overrides: SetOption = None) -> None:
-    """Check what a config depends on, and say what to fix."""
+def doctor(
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="A TOML file, or a run's folder.")] = None,
+    only: Annotated[
+        str, typer.Option(metavar="SUBJECTS", help="Some of broker,store,engines,sandbox,tasks,model.")
+    ] = "",
+    timeout: Annotated[float, typer.Option(min=0.1, max=3600, help="Seconds that one check may take.")] = 15,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check broker, store, engines and sandbox against a config, and say what to fix. Safe beside a live run."""
+    counts = Counter[str]()
 
     async def main() -> None:
         from swe_events.config import load_config
-        from swe_events.store import open_store
+        from swe_events.doctor.examination import examine
+        from swe_events.stack.locating import config_of
 
-        open_store(load_config(config, overrides or ())).check()
-        say("The store works")
+        loaded = config_of(config, overrides or ()) if config else load_config(None, overrides or ())
+        findings = await examine(loaded, only.replace(",", " ").split(), timeout)
+        counts.update(finding.status for finding in findings)
+        if as_json:
+            say_json({"ok": not counts["failed"], "findings": [finding._asdict() for finding in findings]})
+            return
+        for subject, check, status, detail, fix in findings:
+            say(f"{status.upper() if fix else status:<8} {subject:<8} {check:<12} {detail}")
+            if fix:
+                say(f"{'fix:':>30} {fix}")
+        say(f"{counts['failed']} failed, {counts['warning']} with a warning, {counts['ok']} ok")
 
     run_command(main)
+    if counts["failed"]:
+        raise typer.Exit(1)

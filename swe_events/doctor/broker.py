@@ -1,0 +1,159 @@
+"""The brokers: that we can reach each one, and that their settings can carry a run."""
+
+from typing import Any
+
+import anyio
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.admin.config_resource import ConfigResourceType
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.protocol.metadata import MetadataRequest
+
+from swe_events.bus.clients import kafka_client, probe
+from swe_events.bus.security import security_options
+from swe_events.config import Config
+from swe_events.config.settings import KafkaConfig
+from swe_events.doctor.blocking import in_thread
+from swe_events.doctor.findings import Check, Findings
+from swe_events.doctor.topics import check_topics, settings_of
+from swe_events.errors import RunError, one_line
+from swe_events.stack.jars import kafka_jars
+from swe_events.stack.java import find_java
+
+_WEEK_MINUTES = 7 * 24 * 60
+_LATER = ("replication", "groups", "topics", "log")
+
+
+async def check_broker(config: Config, findings: Findings) -> None:
+    kafka = config.kafka
+    if not kafka.bootstrap_servers:
+        with findings.check("local", "install Java 17 or later") as check:
+            check.ok(f"none is named, so `run` starts its own; {await in_thread(lambda: _local_parts(kafka))}")
+        return
+    answering: list[str] = []
+    with findings.check("reach", "start the broker, or correct kafka.bootstrap_servers or security_protocol") as check:
+        faults = await _faults_of(kafka, kafka.bootstrap_servers.strip(",").split(","), findings.timeout_s)
+        if not (answering := [server for server, fault in faults.items() if not fault]):
+            raise next(filter(None, faults.values()))
+        for server in faults.keys() - answering:
+            check.warn(f"{server} cannot be used, though others can", "mend it, or correct kafka.bootstrap_servers")
+        login = f", logged in as {kafka.sasl_username}" if kafka.sasl_username else ""
+        check.ok(f"{kafka.bootstrap_servers} over {kafka.security_protocol}{login}")
+    if check.has_failed:
+        findings.skip("the broker cannot be reached", "advertised", *_LATER)
+        return
+    kafka = kafka.model_copy(update={"bootstrap_servers": ",".join(answering)})
+    with findings.check("advertised", "set each broker's advertised.listeners to an address we can reach") as check:
+        brokers = await _check_advertised(kafka, findings.timeout_s, check)
+    if check.has_failed:
+        findings.skip("not every broker can be reached", *_LATER)
+        return
+    # Only a broker that goes away now is reported under this name.
+    with findings.check("reach", "check the broker's log", slowness=len(_LATER) + 2):
+        async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
+            settings: dict[str, str] = {}
+            with findings.check("replication", "check the broker's log") as check:
+                [settings] = (await settings_of(admin, ConfigResourceType.BROKER, [str(brokers[0])])).values()
+                _check_replication(kafka, len(brokers), settings, check)
+            with findings.check("groups", "check the broker's log") as check:
+                _check_groups(kafka, len(brokers), settings, await admin.list_topics(), check)
+            await check_topics(config.model_copy(update={"kafka": kafka}), admin, len(brokers), settings, findings)
+
+
+def _local_parts(kafka: KafkaConfig) -> str:
+    def refuse(download: str) -> None:  # Both announce a download before they begin it.
+        raise _WouldDownload
+
+    try:
+        java = f"Java is {find_java(refuse)}"
+    except _WouldDownload:
+        java = "it will download Java"
+    try:
+        kafka_jars(kafka.maven_mirror, refuse)
+    except _WouldDownload:
+        return f"{java}, and Kafka is yet to be downloaded"
+    return f"{java}, and Kafka is in the cache"
+
+
+class _WouldDownload(Exception):
+    pass
+
+
+async def _faults_of(kafka: KafkaConfig, servers: list[str], timeout_s: float) -> dict[str, RunError | None]:
+    """Each one alone, and all at once, within half of the check's time."""
+    faults: dict[str, RunError | None] = {
+        server: RunError(f"Kafka at {server} is silent; check the address, any firewall and kafka.security_protocol")
+        for server in servers
+    }
+
+    async def attempt(server: str) -> None:
+        try:
+            await probe(kafka.model_copy(update={"bootstrap_servers": server}))
+            faults[server] = None
+        except RunError as error:
+            faults[server] = error
+
+    with anyio.move_on_after(timeout_s / 2):
+        async with anyio.create_task_group() as attempts:
+            for server in servers:
+                attempts.start_soon(attempt, server)
+    return faults
+
+
+async def _check_advertised(kafka: KafkaConfig, timeout_s: float, check: Check) -> list[int]:
+    """Returns the brokers' ids. aiokafka's clients would ask for this list at the very addresses that are in doubt."""
+    host, port, _ = collect_hosts(kafka.bootstrap_servers)[0]
+    connection = await create_conn(host, port, **security_options(kafka))
+    try:
+        listed: list[Any] = (await connection.send(MetadataRequest([]))).brokers
+    finally:
+        connection.close()
+    ids = {f"[{host}]:{port}" if ":" in host else f"{host}:{port}": number for number, host, port, *_ in listed}
+    for address, fault in (await _faults_of(kafka, list(ids), timeout_s)).items():
+        if fault:
+            cause = one_line(fault).rpartition("; ")[0]
+            check.fail(
+                f"broker {ids[address]} sends its clients to {address}, which fails ({cause})",
+                "set its advertised.listeners to an address that this machine can reach",
+            )
+    check.ok(", ".join(ids))
+    return list(ids.values())
+
+
+def _check_replication(kafka: KafkaConfig, brokers: int, settings: dict[str, str], check: Check) -> None:
+    replicas = kafka.replication_factor or min(3, brokers)
+    if replicas > brokers:
+        check.fail(f"kafka.replication_factor is {replicas}, with {brokers} in the cluster", "lower it, or add brokers")
+    elif replicas == 2:
+        check.warn("with two replicas, the run stands still while either is away", "use three brokers and replicas")
+    elif replicas == 1 and settings.get("log.flush.interval.messages") != "1":
+        check.warn(
+            "with one replica that does not flush, a power cut can lose records that were acknowledged",
+            "use three brokers and replicas, or set log.flush.interval.messages=1 on the broker",
+        )
+    check.ok("one replica, flushed before it acknowledges" if replicas == 1 else f"{replicas} replicas, 2 in sync")
+
+
+def _check_groups(kafka: KafkaConfig, brokers: int, settings: dict[str, str], topics: list[str], check: Check) -> None:
+    """Workers are a consumer group. Joining one as a trial would leave it behind, so this goes by the settings."""
+    if not settings:
+        check.skip("the broker does not show us its settings")
+        return
+    replicas = int(settings.get("offsets.topic.replication.factor", 0))
+    if replicas > brokers and "__consumer_offsets" not in topics:
+        check.fail(
+            f"offsets.topic.replication.factor is {replicas}, with {brokers} in the cluster, so no worker gets a task",
+            f"set it to {brokers} on the broker",
+        )
+    shortest_s = int(settings.get("group.min.session.timeout.ms", 0)) / 1000
+    longest_s = float(settings.get("group.max.session.timeout.ms", "inf")) / 1000
+    if not shortest_s <= kafka.session_timeout_s <= longest_s:
+        check.fail(
+            f"the broker refuses workers with a session of {kafka.session_timeout_s:g} s",
+            f"set kafka.session_timeout_s between {shortest_s:g} and {longest_s:g}",
+        )
+    if (minutes := float(settings.get("offsets.retention.minutes", "inf"))) <= _WEEK_MINUTES:
+        check.warn(
+            f"after {minutes / 60:g} idle hours the workers lose their place, and sample every old task again",
+            "raise offsets.retention.minutes on the brokers",
+        )
+    check.ok("workers can form a group, and keep their place")

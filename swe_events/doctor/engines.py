@@ -1,0 +1,188 @@
+"""Engines and nodes: that each answers, serves this run's model, returns what training needs, and takes our key.
+
+Nothing here pauses or loads an engine. Each samples one token, as it does whenever a worker starts.
+"""
+
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+import httpx
+
+from swe_events.config import Config
+from swe_events.doctor.blocking import in_thread, working_store
+from swe_events.doctor.findings import Check, Findings
+from swe_events.engines.admin_key import admin_key
+from swe_events.engines.client import EngineClient, check_status
+from swe_events.engines.discovery import Directory
+from swe_events.engines.dynamo import DynamoFrontend, DynamoWorker
+from swe_events.engines.faults import EngineRefused, UnpublishedWeights
+from swe_events.engines.generation import Request
+from swe_events.engines.http import cluster_client
+from swe_events.events import Sampling
+from swe_events.files import cache_folder
+from swe_events.models.experts import expert_shape
+from swe_events.models.hub import check_model, read_config
+from swe_events.store import Store
+from swe_events.weights.chain import latest_version, write_companion_files
+
+_AT_ONCE = 64
+_SHAPE_KEYS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+
+
+@dataclass(frozen=True)
+class _Run:
+    config: Config
+    store: Store | None
+    model: dict[str, Any]
+    """Its config.json, or nothing if neither the store nor `model.name` gives that."""
+
+
+async def check_engines(config: Config, findings: Findings) -> None:
+    # Whatever listens on a default port may be someone else's.
+    if not config.engine.urls and not (config.engine.port and config.kafka.bootstrap_servers):
+        reason = "none is named, so `run` starts its own; to check one that runs, set engine.urls"
+        findings.skip(reason, "reach")
+        engines = []
+    else:
+        engines = await _addresses(config.engine.addresses, "engine.urls", findings)
+    nodes = await _addresses(config.controller.nodes, "controller.nodes", findings)
+    run = await _describe_run(config, findings.timeout_s) if engines else _Run(config, None, {})
+    each_member = {url: Findings(findings.subject, findings.timeout_s) for url in [*engines, *nodes]}
+    turns = anyio.Semaphore(_AT_ONCE)
+    async with cluster_client(config.engine.timeout_s, admin=False) as http:
+
+        async def check_member(url: str) -> None:
+            async with turns:
+                if url in engines:
+                    await _check_engine(run, url, http, each_member[url])
+                else:
+                    with each_member[url].check("node", f"start the node at {url}, with node.host=0.0.0.0") as check:
+                        await _check_key(f"node {url}", f"{url}/ping", http, check)
+
+        async with anyio.create_task_group() as checks:
+            for url in each_member:
+                checks.start_soon(check_member, url)
+        findings.found += [finding for member in each_member.values() for finding in member.found]
+        if frontend := config.engine.dynamo_frontend:
+            workers = Directory[EngineClient](config.engine.urls, lambda url: DynamoWorker(url, http))
+            with findings.check("contract", f"check the Dynamo frontend at {frontend}") as check:
+                client = DynamoFrontend(frontend, http, workers)
+                await _check_contract(run, client, await client.version(), check)
+
+
+async def _addresses(urls: list[str], key: str, findings: Findings) -> list[str]:
+    addresses: list[str] = []
+    for url in urls:
+        fix = f"correct {key}, or wait until a pod behind that name is ready"
+        with findings.check("reach", fix) as check:
+            addresses += (found := await Directory([url], str).members())
+            if not found:
+                check.fail(f"{url} has no address", fix)
+    return addresses
+
+
+async def _describe_run(config: Config, timeout_s: float) -> _Run:
+    store = await working_store(config, timeout_s / 2)
+
+    def read_model() -> dict[str, Any]:
+        if store is None or latest_version(store) is None:
+            return read_config(check_model(config.model.name))
+        with tempfile.TemporaryDirectory() as folder:
+            write_companion_files(store, Path(folder))
+            return read_config(Path(folder))
+
+    with anyio.move_on_after(timeout_s), suppress(Exception):  # The checks of the store and the model report it.
+        return _Run(config, store, await in_thread(read_model))
+    return _Run(config, store, {})
+
+
+async def _check_engine(run: _Run, url: str, http: httpx.AsyncClient, findings: Findings) -> None:
+    is_dynamo = bool(run.config.engine.dynamo_frontend)
+    engine = (DynamoWorker if is_dynamo else EngineClient)(url, http)
+    with findings.check("reach", f"start the engine at {url}, or correct engine.urls") as check:
+        version = await engine.version(findings.timeout_s)
+        check.ok(url)
+    if check.has_failed:
+        findings.skip(f"{url} cannot be reached", "model", "contract", "key")
+        return
+    with findings.check("model", f"check the log of the engine at {url}") as check:
+        info = {} if is_dynamo else (await http.get(f"{url}/model_info")).json()
+        _check_model(run, url, info, check)
+        await _check_version(run, url, version, check)
+    if is_dynamo:  # It samples through its frontend, and its system port has no key.
+        return
+    with findings.check("contract", f"check the log of the engine at {url}") as check:
+        if await engine.is_paused(findings.timeout_s):
+            check.warn(f"{url} is paused", "if that outlasts an update, `status` and the controller's log say why")
+        else:
+            await _check_contract(run, engine, version, check)
+    with findings.check("key", f"check the log of the engine at {url}") as check:
+        await _check_key(f"engine {url}", f"{url}/weights_checker", http, check)
+
+
+def _check_model(run: _Run, url: str, info: dict[str, Any], check: Check) -> None:
+    """SGLang names its model's type. The rest is known only where the engine's folder is on this machine too."""
+    theirs = {"model_type": info.get("model_type")}
+    with suppress(Exception):
+        theirs |= read_config(Path(info["model_path"]))
+    for key in _SHAPE_KEYS:
+        if theirs.get(key) and run.model.get(key) and theirs[key] != run.model[key]:
+            check.fail(
+                f"{url} serves a model with {key} {theirs[key]}, and this run's has {run.model[key]}",
+                f"start it on {run.config.model.name}",
+            )
+            return
+
+
+async def _check_version(run: _Run, url: str, version: int | None, check: Check) -> None:
+    if (store := run.store) is None:
+        check.ok(f"{url} has " + ("no published version" if version is None else f"version {version}"))
+        return
+    # The store is asked second, so a live run's engine is never ahead of it.
+    newest = await in_thread(lambda: latest_version(store))
+    if version is not None and (newest is None or version > newest):
+        check.warn(
+            f"{url} has a version {version}, which this run has not published",
+            "make sure that no other run uses it, and leave SGLang's --weight-version unset",
+        )
+    elif newest is not None and version is None:
+        check.warn(f"{url} has been given no version, so it takes no traffic", "start its controller and its node")
+    elif newest is not None and version is not None and newest - version > run.config.trainer.max_staleness + 1:
+        check.warn(f"{url} is at version {version} of {newest}", "`status` and the controller's log say why")
+    check.ok(f"{url} waits for version 0" if version is None else f"{url} serves version {version} of {newest}")
+
+
+async def _check_contract(run: _Run, engine: EngineClient, version: int | None, check: Check) -> None:
+    top_k, experts = run.config.sampling.top_k, expert_shape(run.model)
+    request = Request([0], Sampling(temperature=1, top_p=0.5, top_k=top_k, max_new_tokens=1, seed=0))
+    try:
+        with suppress(UnpublishedWeights):  # Raised only once all else in the reply was found in order.
+            await engine.generate([request], [], version or 0, experts)
+    except EngineRefused as error:
+        check.fail(
+            f"{engine.url} refuses our sampling settings ({error})",
+            f"start it with --sampling-mask-max-tokens of at least {top_k}, or lower sampling.top_k",
+        )
+    check.ok(f"{engine.url} returns keep-sets{', experts' if experts else ''} and versions")
+
+
+async def _check_key(member: str, url: str, http: httpx.AsyncClient, check: Check) -> None:
+    """The body is not JSON, so a route that lets us in still does nothing."""
+    unkeyed = await http.post(url, content=b"{")
+    if unkeyed.status_code == 403:
+        check.fail(f"{member} has no admin key, and refuses all updates", "start it with SGLANG_ADMIN_API_KEY set")
+    elif unkeyed.status_code in (400, 422):
+        check.warn(f"{member} lets anyone change its weights", "start it with SGLANG_ADMIN_API_KEY set")
+    elif unkeyed.status_code != 401:
+        check_status(unkeyed, member.partition(" ")[2], httpx.URL(url).path)
+    # `admin_key` would make one.
+    elif not os.environ.get("SGLANG_ADMIN_API_KEY") and not (cache_folder() / "secrets").exists():
+        check.warn(f"{member} wants a key, and we have none", "set SGLANG_ADMIN_API_KEY for its controller and node")
+    elif (await http.post(url, content=b"{", headers={"authorization": f"Bearer {admin_key()}"})).status_code == 401:
+        check.fail(f"{member} refuses our admin key", "set the same SGLANG_ADMIN_API_KEY for it and for us")
+    check.ok(f"{member} takes our admin key")

@@ -1,0 +1,49 @@
+"""What the user brings: tasks, a reward function, a harness and a model."""
+
+from swe_events.agents.harness import Program
+from swe_events.config import Config
+from swe_events.config.functions import import_function
+from swe_events.doctor.blocking import in_thread
+from swe_events.doctor.findings import Findings
+from swe_events.models.experts import expert_shape
+from swe_events.models.hub import check_model, read_config
+from swe_events.stack.devices import check_devices
+from swe_events.tasks.cheating import load_rules
+from swe_events.tasks.splits import load_tasks
+
+_IMPORTING = 6
+"""How much longer a check may take if it reads a large file or imports torch."""
+
+
+async def check_tasks(config: Config, findings: Findings) -> None:
+    with findings.check("load", "check tasks.file and tasks.rules", _IMPORTING) as check:
+        tasks = await in_thread(lambda: load_tasks(config.tasks))
+        load_rules(config.tasks.rules)
+        check.ok(f"{len(tasks.train):,} to train on, {len(tasks.held_out):,} held out")
+    if reward := config.tasks.reward:
+        with findings.check("reward", "check tasks.reward and tasks.import_path", _IMPORTING) as check:
+            folder = config.tasks.import_path
+            await in_thread(lambda: import_function("tasks.reward", reward, folder, "task", "completion"))
+            check.ok(f"{reward} can be imported")
+    if config.agent.command:
+        with findings.check("harness", "check agent.command") as check:
+            if not (program := Program.named_in(config)).is_installed:
+                check.warn(f"there is no {program.arguments[0]} here", "install it, unless the tasks' images have it")
+            check.ok(f"{program.arguments[0]} is installed")
+
+
+async def check_model_choice(config: Config, findings: Findings) -> None:
+    with findings.check("find", "check model.name, and the way to the Hugging Face hub", 2) as check:
+        folder = await in_thread(lambda: check_model(config.model.name))
+        model = read_config(folder)
+        kind = "a mixture of experts" if expert_shape(model) else "dense"
+        check.ok(f"{config.model.name} ({model.get('model_type')}, {kind})")
+    if not config.devices.engines and not config.devices.trainer:
+        return
+    if check.has_failed:
+        findings.skip("the model was not found", "devices")
+        return
+    with findings.check("devices", "check the device map", _IMPORTING) as check:
+        estimates: list[str] = []
+        await in_thread(lambda: check_devices(config, folder, estimates.append))
+        check.ok("; ".join(estimates))

@@ -1,0 +1,64 @@
+"""The sandboxes that this config's tasks need, each by running something in it."""
+
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+
+from swe_events.config import Config
+from swe_events.doctor.blocking import in_thread
+from swe_events.doctor.findings import Findings
+from swe_events.tasks.repos.backends import CONTROL, Walls
+from swe_events.tasks.repos.commands import run_confined
+from swe_events.tasks.repos.host import container_engine, installed
+from swe_events.tasks.repos.repository import Repository
+from swe_events.tasks.sandbox import SandboxError, open_sandbox
+from swe_events.tasks.splits import load_tasks
+
+_NESTING = "allow user namespaces, which in a container takes the `workspaces` option of docs/deployment.md"
+
+
+async def check_sandbox(config: Config, findings: Findings) -> None:
+    with findings.check("answers", "use Linux 6.2 or later with Landlock, or install bubblewrap") as check:
+        if config.tasks.reward:
+            check.skip("tasks.reward scores the answers")
+        else:
+            async with open_sandbox(config.sandbox) as sandbox:
+                check.ok(f"{sandbox.backend} keeps code from files, the network and new processes")
+    repositories = await _repositories(config, findings.timeout_s)
+    if not all(each.needs_container for each in repositories) or (config.agent.command and not repositories):
+        with findings.check("workspaces", _NESTING) as check:
+            installed("git")
+            await _run_in_workspace(config, findings.timeout_s)
+            check.ok("git is installed, and bubblewrap runs a command")
+    else:
+        findings.skip("no task or harness needs bubblewrap", "workspaces")
+    if any(each.needs_container for each in repositories):
+        with findings.check("containers", "start the container engine, and let this user use it") as check:
+            installed("git")
+            engine = container_engine(config.sandbox)
+            info = await anyio.run_process([engine, "info"], check=False, stdin=subprocess.DEVNULL)
+            if info.returncode:
+                raise SandboxError(f"{engine} info: {info.stderr.decode(errors='replace')[-200:]}")
+            check.ok(f"{engine} answers; no image was tried")
+
+
+async def _repositories(config: Config, timeout_s: float) -> list[Repository]:
+    with anyio.move_on_after(timeout_s), suppress(Exception):  # The tasks' own check reports it.
+        tasks = await in_thread(lambda: load_tasks(config.tasks))
+        return [task.repository for task in tasks.train + tasks.held_out + tasks.unseen if task.repository]
+    return []
+
+
+async def _run_in_workspace(config: Config, timeout_s: float) -> None:
+    """An empty one, since a task's would leave its snapshot in the cache."""
+    with tempfile.TemporaryDirectory(prefix="swe-events-doctor-") as scratch:
+        work, control = Path(scratch, "work"), Path(scratch, "control")
+        work.mkdir()
+        control.mkdir()
+        walls = Walls(workdir="/repo", image=None, writable={"/repo": work}, read_only={CONTROL: control})
+        result = await run_confined(["touch", "written"], walls, config.sandbox, timeout_s, 1000)
+        if not (work / "written").exists():
+            raise SandboxError(f"a command in a workspace did not run: {result.text()}")

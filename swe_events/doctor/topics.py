@@ -1,0 +1,131 @@
+"""The run's topics: that they can be made, or else are as a run needs them, and go with its store."""
+
+import secrets
+from functools import partial
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from swe_events.bus.clients import kafka_client
+from swe_events.bus.records import MAX_INLINE_BYTES
+from swe_events.bus.topics import KEEP_FOR_EVER, SHARED_OUT, create_topics, wanted_topics
+from swe_events.config import Config
+from swe_events.doctor.blocking import in_thread, working_store
+from swe_events.doctor.findings import Check, Findings
+from swe_events.store import Store
+from swe_events.store.identity import RunIdentity, find_identity
+from swe_events.weights.chain import latest_version
+
+_RECORD_BYTES = MAX_INLINE_BYTES + 100_000
+"""With its key and headers."""
+
+
+async def check_topics(
+    config: Config, admin: Any, brokers: int, broker_settings: dict[str, str], findings: Findings
+) -> None:
+    store, identity = await working_store(config, findings.timeout_s / 2), None
+    try:
+        identity = await in_thread(partial(find_identity, store)) if store else None
+    except Exception:  # The store's checks report it.
+        store = None
+    name = config.name or (identity.name if identity else secrets.token_hex(8))
+    present: dict[str, Any] = {}
+    with findings.check("topics", f"let this user create and describe the topics {name}.*") as check:
+        wanted = wanted_topics(config.kafka, name, brokers)
+        # Asking for a topic by name would create it on many brokers.
+        known = {entry["topic"]: entry["partitions"] for entry in await admin.describe_topics()}
+        present = {topic.name: known[topic.name] for topic in wanted if topic.name in known}
+        for topic, settings in (await settings_of(admin, ConfigResourceType.TOPIC, list(present))).items():
+            _check_topic(config, topic, present[topic], settings, check)
+        if missing := [topic for topic in wanted if topic.name not in present]:
+            if (limit := int(broker_settings.get("message.max.bytes", _RECORD_BYTES))) < _RECORD_BYTES:
+                check.fail(
+                    f"new topics would take records of only {limit:,} bytes",
+                    f"raise message.max.bytes on the brokers to {_RECORD_BYTES:,} or more",
+                )
+            if missing[0].replication_factor <= brokers:  # Or else `replication` has said so.
+                await create_topics(admin, missing, only_ask=True)
+        check.ok(f"{name}.* keep everything, and take large records" if present else "they can be created")
+    if store is None:
+        findings.skip("the store cannot be read", "log")
+        return
+    with findings.check("log", f"let this user read the topics {name}.*") as check:
+        await _check_log(config, store, identity, name, present, check)
+
+
+async def settings_of(admin: Any, kind: Any, names: list[str]) -> dict[str, dict[str, str]]:
+    """They are empty where we may not see them."""
+    responses = await admin.describe_configs([ConfigResource(kind, name) for name in names])
+    return {
+        name: {key: value for key, value, *_ in entries if value is not None}
+        for response in responses
+        for _, _, _, name, entries in response.resources
+    }
+
+
+def _check_topic(config: Config, topic: str, partitions: list[Any], settings: dict[str, str], check: Check) -> None:
+    def alter(changes: str) -> str:
+        return f"kafka-configs.sh --alter --topic {topic} --add-config {changes}"
+
+    if not settings:
+        check.fail(f"we may not read the settings of {topic}", "let this user describe the topic's configs")
+        return
+    if wrong := [key for key, value in KEEP_FOR_EVER.items() if settings.get(key, value) != value]:
+        check.fail(
+            f"{topic} has {', '.join(f'{key}={settings[key]}' for key in wrong)}, so Kafka would delete the run's log",
+            alter(",".join(f"{key}={KEEP_FOR_EVER[key]}" for key in wrong)),
+        )
+    if (limit := int(settings.get("max.message.bytes", _RECORD_BYTES))) < _RECORD_BYTES:
+        check.fail(f"{topic} takes records of only {limit:,} bytes", alter(f"max.message.bytes={_RECORD_BYTES}"))
+    needed, replicas = int(settings.get("min.insync.replicas", 1)), min(len(each["replicas"]) for each in partitions)
+    if needed > replicas:
+        check.fail(
+            f"{topic} has min.insync.replicas={needed}, and replicas for only {replicas}",
+            alter(f"min.insync.replicas={min(2, replicas)}"),
+        )
+    elif (in_sync := min(len(each["isr"]) * (each["leader"] >= 0) for each in partitions)) < needed:
+        check.fail(f"{topic} takes no writes, with {in_sync} of {needed} replicas in sync", "start the missing brokers")
+    elif needed < min(2, replicas):
+        check.warn(f"{topic} acknowledges a record that only one broker has", alter("min.insync.replicas=2"))
+    if topic.partition(".")[2] not in SHARED_OUT:
+        if len(partitions) > 1:
+            check.fail(f"{topic} has {len(partitions)} partitions, and so no one order", "give the run another name")
+    elif len(partitions) < config.kafka.task_partitions:
+        check.warn(
+            f"{topic} was made for {len(partitions)} workers, fewer than kafka.task_partitions",
+            f"kafka-topics.sh --alter --topic {topic} --partitions {config.kafka.task_partitions}",
+        )
+
+
+async def _check_log(
+    config: Config, store: Store, identity: RunIdentity | None, name: str, topics: dict[str, Any], check: Check
+) -> None:
+    """A consumer outside any group, which commits nothing."""
+    version = await in_thread(lambda: latest_version(store))  # First, so that a live log is never behind it.
+    places = [TopicPartition(topic, each["partition"]) for topic, partitions in topics.items() for each in partitions]
+    decisions, source = TopicPartition(f"{name}.decisions", 0), None
+    async with kafka_client(AIOKafkaConsumer, config.kafka, enable_auto_commit=False, fetch_max_wait_ms=50) as consumer:
+        starts, ends = await consumer.beginning_offsets(places), await consumer.end_offsets(places)
+        if ends.get(decisions, 0) > starts.get(decisions, 0):
+            consumer.assign([decisions])
+            consumer.seek(decisions, starts[decisions])
+            while not (fetched := await consumer.getmany(timeout_ms=200, max_records=1)):
+                pass
+            source = dict(fetched[decisions][0].headers).get("ce_source", b"").decode(errors="replace")
+    for topic in sorted({place.topic for place, start in starts.items() if start}):
+        check.fail(
+            f"the oldest records of {topic} are gone, so the run cannot be replayed, and perhaps not resumed",
+            "export its weights, and start a new run from them under another name",
+        )
+    if source and source.startswith("/swe-events/") and source != f"/swe-events/{identity and identity.run_id}":
+        check.fail(
+            f"the topics {name}.* belong to a run with another store",
+            "give this run another name, or set store.url to that run's store",
+        )
+    elif source is None and identity and identity.name == name and version:
+        check.fail(
+            f"the store holds trained versions, but {name}.decisions has no record of them",
+            "set kafka.bootstrap_servers to the brokers that this run began on",
+        )
+    check.ok("it goes with the store, and starts at its first record" if source else "no run has written to it yet")
