@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import anyio
 import structlog
 
+from swe_events import health
 from swe_events.bus import join_run
 from swe_events.bus.doorbell import doorbell
 from swe_events.bus.outbox import outbox
@@ -23,7 +24,8 @@ log = structlog.get_logger(__name__)
 
 
 async def serve(config: Config) -> None:
-    instance = secrets.token_hex(8)
+    health.not_ready("no engine has been given a version yet")
+    instance, serving = secrets.token_hex(8), set[str]()
     async with (
         join_run(config, "controller") as bus,
         doorbell(bus, "weights", config.controller.poll_s) as ring,
@@ -34,6 +36,8 @@ async def serve(config: Config) -> None:
 
         def report(engine: EngineReport) -> None:
             log.info("engine status", **dict(engine))
+            (serving.discard if engine.error else serving.add)(engine.engine)
+            health.ready() if serving else health.not_ready(f"no engine is current: {engine.error}")
             send(
                 EngineStatus(run_id=bus.run_id, cluster=config.controller.cluster, controller=instance, **dict(engine))
             )

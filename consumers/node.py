@@ -2,6 +2,7 @@
 
 import anyio.to_thread
 
+from swe_events import health
 from swe_events.cluster.node import open_local_node
 from swe_events.cluster.remote import node_app
 from swe_events.config import Config
@@ -11,8 +12,10 @@ from swe_events.store import open_store
 
 
 async def serve(config: Config) -> None:
+    health.not_ready("checking the store")
     store = open_store(config)
     await anyio.to_thread.run_sync(store.check)
     with listen(config.node.host, config.node.port, "node.port") as listener:
         async with open_local_node(config, store) as node:
+            health.ready()
             await serve_http(node_app(node, admin_key()), listener)

@@ -4,6 +4,7 @@ import anyio
 import anyio.to_thread
 import structlog
 
+from swe_events import health
 from swe_events.bus import Bus, join_run
 from swe_events.config import Config
 from swe_events.events import BatchChosen, Step, VersionPublished
@@ -22,6 +23,7 @@ log = structlog.get_logger(__name__)
 
 async def serve(config: Config) -> None:
     """Train until `config.steps`, alone or as one of `torchrun`'s ranks."""
+    health.not_ready("loading the model and the log")
     prepare_process(config.trainer.threads)
     with join_ranks(config) as ranks:
         log.info("ranks joined", rank=ranks.rank, ranks=ranks.size)
@@ -41,13 +43,16 @@ async def _lead(config: Config, ranks: Ranks) -> None:
 
 def _follow(config: Config, ranks: Ranks) -> None:
     run_id = ranks.scatter().decode()
-    TrainerState(config, open_patient_store(config), run_id, ranks).follow()
+    state = TrainerState(config, open_patient_store(config), run_id, ranks)
+    health.ready()
+    state.follow()
 
 
 async def _train(config: Config, bus: Bus, state: TrainerState, journal: Journal, intake: Intake) -> None:
     """Starting afresh and recovering from a crash are the same code."""
     await anyio.to_thread.run_sync(state.ensure_first_version)
     await _announce(bus, journal, state.published)
+    health.ready()
     try:
         while state.step < max(config.steps, len(journal.decisions.batches)):
             await _take_step(bus, journal, state, intake)

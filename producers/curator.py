@@ -2,6 +2,7 @@
 
 import structlog
 
+from swe_events import health
 from swe_events.agents.assembly import agent_for_run
 from swe_events.agents.evaluation import player_of
 from swe_events.bus import join_run
@@ -16,6 +17,7 @@ log = structlog.get_logger(__name__)
 
 
 async def serve(config: Config) -> None:
+    health.not_ready("waiting for the broker or the sandbox")
     async with (
         join_run(config, "curator") as bus,
         open_grader(config) as grader,
@@ -27,4 +29,5 @@ async def serve(config: Config) -> None:
             await bus.publish(finding := await inspector.inspect(candidate))
             log.info("checked", task=finding.task_id, rejected=finding.rejection and finding.rejection.reason)
 
+        health.ready()
         await work_on(bus, Candidate, check, concurrency(is_sampling=False))

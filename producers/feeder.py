@@ -2,6 +2,7 @@
 
 import structlog
 
+from swe_events import health
 from swe_events.agents.single_turn import sampling_for
 from swe_events.bus import join_run
 from swe_events.config import Config
@@ -58,6 +59,7 @@ class Feeder:
 
 
 async def serve(config: Config) -> None:
+    health.not_ready("reading the log")
     tasks = load_tasks(config.tasks)
     async with join_run(config, "feeder") as bus:
         feeder = Feeder(config, tasks, bus.run_id)
@@ -67,6 +69,7 @@ async def serve(config: Config) -> None:
         async with bus.read("decisions", "weights", *(["trajectories"] if config.tasks.rest_after else [])) as streams:
             async for record in streams.backlog():
                 feeder.observe(record.event)
+            health.ready()
             while True:
                 if assignments := feeder.release():
                     await bus.publish(*assignments)

@@ -2,6 +2,7 @@
 
 import os
 
+from swe_events import health
 from swe_events.agents.assembly import agent_for_launchers
 from swe_events.agents.working import play_tasks
 from swe_events.bus import join_run
@@ -13,10 +14,12 @@ from swe_events.errors import RunError
 async def serve(config: Config) -> None:
     if not (key := os.environ.get("SWE_EVENTS_PROXY_KEY")):
         raise RunError("SWE_EVENTS_PROXY_KEY is not set; set it to a secret that your launcher sends to claim episodes")
+    health.not_ready("waiting for the broker, the sandbox or version 0")
     # It joins as a worker, so that it shares the tasks with the others.
     async with (
         draining(config.rollout.drain_s) as drain,
         join_run(config, "rollout") as bus,
         agent_for_launchers(config, bus.store, key) as agent,
     ):
+        health.ready()
         await play_tasks(agent, bus, config, drain)

@@ -1,5 +1,6 @@
 """A rollout worker samples a group for each task, scores it and publishes it. Start more to go faster."""
 
+from swe_events import health
 from swe_events.agents.assembly import agent_for_run
 from swe_events.agents.working import play_tasks
 from swe_events.bus import join_run
@@ -8,9 +9,11 @@ from swe_events.draining import draining
 
 
 async def serve(config: Config) -> None:
+    health.not_ready("waiting for the broker, the sandbox or version 0")
     async with (
         draining(config.rollout.drain_s) as drain,
         join_run(config, "rollout") as bus,
         agent_for_run(config, bus.store) as agent,
     ):
+        health.ready()
         await play_tasks(agent, bus, config, drain)

@@ -69,6 +69,7 @@ def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
     import structlog
 
     from swe_events.config import load_config
+    from swe_events.health import serve_probes, watched
     from swe_events.logs import log_as_json
     from swe_events.stack.locating import config_of
     from swe_events.stack.tether import die_with_parent
@@ -78,8 +79,9 @@ def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
     config = config_of(path, overrides) if path else load_config(None, overrides)
     log_as_json(entry.name)
     try:
-        serve = _load(entry)
-        run_until_signalled(lambda: serve(config))
+        with serve_probes(config.health):
+            serve = _load(entry)
+            run_until_signalled(lambda: watched(serve(config)))
     except typer.Exit:
         raise
     except Exception as error:

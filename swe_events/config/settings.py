@@ -295,6 +295,13 @@ class NodeConfig(Section):
     """Holds the host copy of the weights, which engines must be able to read. If unset, the temporary folder."""
 
 
+class HealthConfig(Section):
+    host: str = "127.0.0.1"
+    """The address on which a service answers probes."""
+    port: int | None = Field(None, ge=1, le=65535)
+    """The port of its `/livez` and `/readyz`. If unset, and under `run`, there is none."""
+
+
 class Config(Section):
     config_version: Literal[1] = 1
     """The version of this file's format."""
@@ -323,6 +330,7 @@ class Config(Section):
     node: NodeConfig = NodeConfig()
     eval: EvalConfig = EvalConfig()
     monitor: MonitorConfig = MonitorConfig()
+    health: HealthConfig = HealthConfig()
 
     @model_validator(mode="after")
     def _staleness_bound_is_reachable(self) -> Self:
