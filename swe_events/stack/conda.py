@@ -3,6 +3,8 @@
 import tarfile
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import zstandard
@@ -14,7 +16,7 @@ CONDA_FORGE = "https://conda.anaconda.org/conda-forge"
 
 
 def package_home(package: str) -> Path:
-    return cache_folder() / Path(package).stem
+    return cache_folder() / Path(package.removesuffix(".bz2")).stem
 
 
 def install_package(package: str, sha256: str, wanted: tuple[str, ...], cure: str) -> Path:
@@ -22,9 +24,9 @@ def install_package(package: str, sha256: str, wanted: tuple[str, ...], cure: st
     if (home := package_home(package)).exists():
         return home
     with tempfile.TemporaryDirectory() as scratch, downloader(CONDA_FORGE, cure) as download:
-        download(package, sha256, Path(scratch, "package.conda"))
+        download(package, sha256, archive := Path(scratch, Path(package).name))
         try:
-            _unpack(Path(scratch, "package.conda"), wanted, home)
+            _unpack(archive, wanted, home)
         except OSError:
             if not home.exists():  # Otherwise another run was quicker.
                 raise
@@ -32,10 +34,20 @@ def install_package(package: str, sha256: str, wanted: tuple[str, ...], cure: st
 
 
 def _unpack(package: Path, wanted: tuple[str, ...], home: Path) -> None:
-    with zipfile.ZipFile(package) as archive, whole_or_absent(home) as scratch:
+    with _files_of(package) as files, whole_or_absent(home) as scratch:
+        for member in files:
+            if member.name.startswith(wanted):
+                files.extract(member, scratch, filter="data")
+
+
+@contextmanager
+def _files_of(package: Path) -> Iterator[tarfile.TarFile]:
+    if package.suffix == ".bz2":  # Conda's older format.
+        with tarfile.open(package, "r|bz2") as files:
+            yield files
+        return
+    with zipfile.ZipFile(package) as archive:
         [payload] = [name for name in archive.namelist() if name.startswith("pkg-")]
         stream = zstandard.ZstdDecompressor().stream_reader(archive.open(payload))
         with tarfile.open(fileobj=stream, mode="r|") as files:
-            for member in files:
-                if member.name.startswith(wanted):
-                    files.extract(member, scratch, filter="data")
+            yield files

@@ -1,0 +1,20 @@
+# `kubectl logs job/doctor` says what to fix. It tries again while the rest starts.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: doctor
+spec:
+  backoffLimit: 8
+  ttlSecondsAfterFinished: 3600
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: doctor}
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: service
+          args: [swe-events, doctor, /etc/swe-events/services.toml, "--only=broker,store,tasks,model"]
+          env:
+            - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hub, key: token, optional: true}}}
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
