@@ -1,7 +1,6 @@
 # From the repository's root:
 #   docker build -f infra/Dockerfile -t swe-events .
 #   docker build -f infra/Dockerfile -t swe-events-sglang --target sglang .
-# Torch's wheels bring their own CUDA libraries, so neither image needs a CUDA base.
 
 FROM python:3.11-slim-bookworm AS builder
 RUN pip install --no-cache-dir uv==0.13.15
@@ -15,12 +14,22 @@ RUN uv sync --locked --no-dev --no-install-project
 COPY . .
 RUN uv sync --locked --no-dev --no-editable
 
-FROM builder AS sglang-packages
+FROM builder AS wheel
 COPY . .
-# SGLang pins its own torch and kernels, which the lock and the project's uv settings leave out.
-RUN uv venv /opt/venv && uv pip install --no-config --python /opt/venv '.[sglang]'
+RUN uv build --wheel --out-dir /dist
 
-FROM python:3.11-slim-bookworm AS runtime
+# SGLang's own image, which has its kernels and their compilers, with our plugin and a user other than root.
+FROM lmsysorg/sglang:v1.0.1 AS sglang
+COPY --from=wheel /dist /dist
+# It has all that the plugin imports, and our other dependencies could move its pins.
+RUN python3 -m pip install --no-cache-dir --no-deps /dist/*.whl
+RUN useradd --uid 10001 --user-group --create-home swe-events
+ENV HOME=/home/swe-events
+WORKDIR /home/swe-events
+USER 10001:10001
+
+# Torch's wheels bring their own CUDA libraries, so this needs no CUDA base.
+FROM python:3.11-slim-bookworm AS services
 # git and bubblewrap are for repository tasks, and curl is for health checks.
 RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap curl git tini \
     && rm -rf /var/lib/apt/lists/*
@@ -32,15 +41,5 @@ WORKDIR /home/swe-events
 # tini passes SIGTERM on, and reaps what sandboxes leave.
 ENTRYPOINT ["tini", "--"]
 CMD ["swe-events", "--help"]
-
-# SGLang, with our plugin beside it.
-FROM runtime AS sglang
-# It compiles kernels when it starts.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ libibverbs1 libnuma1 \
-    && rm -rf /var/lib/apt/lists/*
-COPY --from=sglang-packages /opt/venv /opt/venv
-USER 10001:10001
-
-FROM runtime AS services
 COPY --from=services-packages /opt/venv /opt/venv
 USER 10001:10001

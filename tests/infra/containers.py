@@ -117,10 +117,14 @@ class Container:
     def exit_code(self):
         return self._process and self._process.poll()
 
+    def ask_to_stop(self):
+        if not self.was_stopped:
+            self._process.terminate()
+        self.was_stopped = True
+
     def stop(self, grace_s):
         """Raises if it would have had to be killed."""
-        self.was_stopped = True
-        self._process.terminate()
+        self.ask_to_stop()
         return self._process.wait(grace_s)
 
     def kill(self):

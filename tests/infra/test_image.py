@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import tomllib
 import zipfile
 
 import pytest
@@ -16,6 +17,11 @@ def test_image_runs_as_the_user_that_pods_ask_for(target):
     for thing in render_kustomization(INFRA / "kubernetes" / "clusters" / "east"):
         if template := thing.get("spec", {}).get("template"):
             assert user == "{runAsUser}:{runAsGroup}".format(**template["spec"]["securityContext"]) != "0:0"
+
+
+def test_sglang_image_is_of_the_release_that_the_extra_pins():
+    [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["sglang"]
+    assert ("FROM", f"lmsysorg/sglang:v{pin.split('==')[1].split(';')[0]} AS sglang") in dockerfile_stages()["sglang"]
 
 
 @pytest.mark.skipif(not shutil.which("uv"), reason="uv is not on PATH")

@@ -59,7 +59,7 @@ spec:
         - name: engine
           image: swe-events-sglang
           args:
-            - python
+            - python3
             - -m
             - sglang.launch_server
             - --model-path=/models/start
