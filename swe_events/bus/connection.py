@@ -19,7 +19,7 @@ from swe_events.bus.topics import ensure_topics, partitions_of
 from swe_events.config import Config
 from swe_events.config.settings import KafkaConfig
 from swe_events.errors import SUPERVISED, Outage, RunError, one_line
-from swe_events.events import DeadLetter, Event
+from swe_events.events import DeadLetter, Event, wire
 from swe_events.store import Store, open_patient_store, open_store
 from swe_events.store.identity import RunIdentity, claim_identity, read_identity
 from swe_events.weights.manifest import manifest_key
@@ -147,7 +147,7 @@ async def watch_run(config: Config) -> AsyncIterator[Bus]:
 async def _refuse_another_runs_topics(bus: Bus) -> None:
     async with bus.read("decisions") as reader:
         source = (await reader.first_headers()).get("ce_source", b"").decode(errors="replace")
-    if source.startswith("/swe-events/") and source != f"/swe-events/{bus.run_id}":
+    if source.startswith(wire.source("")) and source != wire.source(bus.run_id):
         raise RunError(
             f"the topics {bus.topic_name('*')} belong to a run with another store; "
             "give this run another name, or set store.url to that run's store"

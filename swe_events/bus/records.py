@@ -79,6 +79,13 @@ def dead_letter(message: Any, run_id: str, consumer: str, reason: str) -> DeadLe
     )
 
 
+def claimed_id(message: Any, run_id: str) -> str | None:
+    """The event's id by the record's headers alone, if they say that it is of this run."""
+    headers = dict(message.headers)
+    is_ours = headers.get("ce_source") == wire.source(run_id).encode()
+    return headers["ce_id"].decode(errors="replace") if is_ours and headers.get("ce_id") else None
+
+
 def payload_reference(message: Any) -> str:
     """The key of a value that is in the store. Empty if the record holds its value."""
     return bytes(dict(message.headers).get(_REFERENCE_HEADER) or b"").decode(errors="replace")

@@ -53,11 +53,15 @@ def decode(topic: str, value: bytes) -> Event:
     return event
 
 
+def source(run_id: str) -> str:
+    return f"/swe-events/{run_id}"
+
+
 def headers(event: Event) -> dict[str, str]:
     return {
         "ce_specversion": "1.0",
         "ce_id": event.id,
-        "ce_source": f"/swe-events/{event.run_id}",
+        "ce_source": source(event.run_id),
         "ce_type": f"swe-events.{event.topic}.v{event.schema_version}",
         "ce_time": event.time.isoformat(),
         "content-type": "application/octet-stream" if isinstance(event, Attachment) else "application/json",

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from typing import Any
 
 from swe_events.bus import Bus, Position, Reader
+from swe_events.bus.records import claimed_id
 from swe_events.events import Event
 
 _CHUNK_RECORDS = 256
@@ -17,14 +18,12 @@ class Catalogue:
         self.skimmed_up_to = 0
         """Whoever reads the topic from its start says here how far it has noted."""
         self._bus, self._topic = bus, topic
-        self._source = f"/swe-events/{bus.run_id}".encode()
         self._searched: set[int] = set()
 
     async def note(self, message: Any) -> str | None:
         """The id of a record of this run. Headers tell it, and only a doubtful record is decoded."""
-        headers = dict(message.headers)
-        name = (headers.get("ce_id") or b"").decode(errors="replace")
-        if headers.get("ce_source") != self._source or self.offsets.get(name, message.offset) != message.offset:
+        name = claimed_id(message, self._bus.run_id)
+        if not name or self.offsets.get(name, message.offset) != message.offset:
             if not (record := await self._bus.decode(message)):
                 return None
             name = record.event.id

@@ -84,6 +84,10 @@ class Ledger:
         self._produced.remove(trajectory_id)
         self._waiting.remove(trajectory_id)
 
+    def is_settled(self, trajectory_id: str) -> bool:
+        self._count_new_decisions()
+        return trajectory_id in self._settled
+
     def waiting(self) -> set[str]:
         self._count_new_decisions()
         return set(self._waiting)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from swe_events.bus import Bus
+from swe_events.bus.records import claimed_id
 from swe_events.bus.work_queue import tasks_lag
 from swe_events.cluster.roster import Roster
 from swe_events.events import EngineStatus, VersionPublished
@@ -12,9 +13,14 @@ from swe_events.rl.ledger import Ledger
 async def read_status(bus: Bus) -> dict[str, Any]:
     ledger = Ledger()
     # In this order, whatever one topic mentions is already in the next.
-    for topic in ("steps", "decisions", "trajectories"):
-        async with bus.read(topic) as reader:
-            async for record in reader.backlog():
+    for event in [*await bus.history("steps"), *await bus.history("decisions")]:
+        ledger.add(event)
+    async with bus.read("trajectories") as reader:
+        async for message in reader.raw():
+            # The trainer has decoded what it settled, which is nearly all.
+            if (name := claimed_id(message, bus.run_id)) and ledger.is_settled(name):
+                ledger.produce(name)
+            elif record := await bus.decode(message):
                 ledger.add(record.event)
     roster = Roster()
     for event in await bus.history("status"):
