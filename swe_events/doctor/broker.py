@@ -113,7 +113,7 @@ async def _check_advertised(kafka: KafkaConfig, timeout_s: float, check: Check) 
             cause = one_line(fault).rpartition("; ")[0]
             check.fail(
                 f"broker {ids[address]} sends its clients to {address}, which fails ({cause})",
-                "set its advertised.listeners to an address that this machine can reach",
+                "if it is running, set its advertised.listeners to an address that this machine can reach",
             )
     check.ok(", ".join(ids))
     return list(ids.values())
@@ -122,7 +122,9 @@ async def _check_advertised(kafka: KafkaConfig, timeout_s: float, check: Check) 
 def _check_replication(kafka: KafkaConfig, brokers: int, settings: dict[str, str], check: Check) -> None:
     replicas = kafka.replication_factor or min(3, brokers)
     if replicas > brokers:
-        check.fail(f"kafka.replication_factor is {replicas}, with {brokers} in the cluster", "lower it, or add brokers")
+        check.fail(
+            f"kafka.replication_factor is {replicas}, with {brokers} in the cluster", "lower it, or start more brokers"
+        )
     elif replicas == 2:
         check.warn("with two replicas, the run stands still while either is away", "use three brokers and replicas")
     elif replicas == 1 and settings.get("log.flush.interval.messages") != "1":
@@ -130,7 +132,8 @@ def _check_replication(kafka: KafkaConfig, brokers: int, settings: dict[str, str
             "with one replica that does not flush, a power cut can lose records that were acknowledged",
             "use three brokers and replicas, or set log.flush.interval.messages=1 on the broker",
         )
-    check.ok("one replica, flushed before it acknowledges" if replicas == 1 else f"{replicas} replicas, 2 in sync")
+    kept = "one replica, which flushes" if replicas == 1 else f"{replicas} replicas, of which two acknowledge"
+    check.ok(f"a new topic gets {kept}")
 
 
 def _check_groups(kafka: KafkaConfig, brokers: int, settings: dict[str, str], topics: list[str], check: Check) -> None:

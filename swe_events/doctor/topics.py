@@ -85,9 +85,11 @@ def _check_topic(config: Config, topic: str, partitions: list[Any], settings: di
             alter(f"min.insync.replicas={min(2, replicas)}"),
         )
     elif (in_sync := min(len(each["isr"]) * (each["leader"] >= 0) for each in partitions)) < needed:
-        check.fail(f"{topic} takes no writes, with {in_sync} of {needed} replicas in sync", "start the missing brokers")
+        check.fail(f"{topic} takes no writes, with {in_sync} in sync and {needed} needed", "start the missing brokers")
     elif needed < min(2, replicas):
         check.warn(f"{topic} acknowledges a record that only one broker has", alter("min.insync.replicas=2"))
+    elif in_sync < replicas:
+        check.warn(f"{topic} has {in_sync} of its {replicas} replicas in sync", "start the missing brokers")
     if topic.partition(".")[2] not in SHARED_OUT:
         if len(partitions) > 1:
             check.fail(f"{topic} has {len(partitions)} partitions, and so no one order", "give the run another name")
