@@ -1,1 +1,1 @@
-"""Measurements behind the figures in docs/. Run one from the repository's root, as `python -m benchmarks.codec`."""
+"""Measurements behind the figures in docs/benchmarks. Run one from the root, as `python -m benchmarks.codec`."""

@@ -103,7 +103,7 @@ def report(study: str, folder: Path, picture: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/ablation"), help="holds the model and each result")
-    parser.add_argument("--pictures", type=Path, default=Path("docs"))
+    parser.add_argument("--pictures", type=Path, default=Path("docs/benchmarks"))
     parser.add_argument("--study", action="append", choices=STUDIES, help="by default, all")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as another model.name")
     given = parser.parse_args()

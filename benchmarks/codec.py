@@ -1,4 +1,4 @@
-"""The size and speed of weight deltas, on versions from real training. docs/codec.md explains the tables."""
+"""The size and speed of weight deltas, on versions from real training. See docs/benchmarks/weights.md."""
 
 import argparse
 import ctypes

@@ -45,7 +45,7 @@ async def main(runs: list[Path], picture: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path)
-    parser.add_argument("--picture", type=Path, default=Path("docs/learning-curve.png"))
+    parser.add_argument("--picture", type=Path, default=Path("docs/benchmarks/learning-curve.png"))
     arguments = parser.parse_args()
     silence_logs()
     anyio.run(main, arguments.runs, arguments.picture)

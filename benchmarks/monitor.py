@@ -1,4 +1,4 @@
-"""How soon the dashboard is usable on a long log, and the monitor's memory, against `status`, which decodes it all.
+"""How soon the dashboard is usable on a long log, and the monitor's memory, against decoding every trajectory.
 
 uv run python -m benchmarks.monitor --dir runs/long    # the log is written once, and kept there
 """
@@ -15,7 +15,7 @@ import anyio.to_thread
 
 from benchmarks.made_up import made_up_group
 from benchmarks.rig import Chain
-from swe_events.bus import join_run
+from swe_events.bus import join_run, watch_run
 from swe_events.config import Config, load_config
 from swe_events.config.loading import to_toml
 from swe_events.models.hub import fetch_model, read_config
@@ -85,8 +85,9 @@ async def main(folder: Path, episodes: int, tokens: int) -> None:
         for place in (0.5, 0.05, 0.95):
             print(await anyio.to_thread.run_sync(visit, config_file, place), flush=True)
         started = time.monotonic()
-        await anyio.run_process([*COMMAND, "status", str(config_file)])
-        print(f"status: {time.monotonic() - started:.1f} s")
+        async with watch_run(config) as bus, bus.read("trajectories") as reader:
+            decoded = sum([1 async for _ in reader.backlog()])
+        print(f"Decoding all {decoded:,}: {time.monotonic() - started:.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The monitor shows a run from its log alone, and writes nothing to it."""
 
 import os
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
@@ -8,7 +9,7 @@ import anyio.to_thread
 import structlog
 from aiokafka.errors import KafkaError
 
-from swe_events.bus import watch_run
+from swe_events.bus import Bus
 from swe_events.bus.clients import probe
 from swe_events.config import Config
 from swe_events.errors import SUPERVISED, RunError, one_line, root_cause
@@ -22,27 +23,38 @@ from swe_events.serving import serve_http
 log = structlog.get_logger(__name__)
 
 
-async def serve(config: Config) -> None:
+Watch = Callable[[Callable[[Bus], Awaitable[None]]], Awaitable[None]]
+"""Runs a function on a connection to the run, and again whenever the run's own broker has moved."""
+
+
+async def serve(config: Config, watch: Watch) -> None:
     board, sinks = Board(config.monitor), sinks_named_in(config.monitor)
     with listen_for_visitors(config.monitor) as listener:
         if SUPERVISED not in os.environ:
-            await probe(config.kafka)
+            if config.kafka.bootstrap_servers:
+                await probe(config.kafka)
             print(f"Dashboard at {page_url(config.monitor.host, listener.getsockname()[1])}", flush=True)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(serve_http, monitor_app(board), listener)
             for name, sink in sinks.items():
                 tasks.start_soon(feed, name, sink, board)
             while True:
-                await _follow_until_cut_off(config, board)
+                await _follow_until_cut_off(watch, board)
                 await anyio.sleep(1)
 
 
-async def _follow_until_cut_off(config: Config, board: Board) -> None:
+async def _follow_until_cut_off(watch: Watch, board: Board) -> None:
     """The page stays up while the run has not begun, or its broker is away, and says so."""
-    try:
-        async with watch_run(config) as bus:
-            run = FollowedRun(bus)
+
+    async def follow(bus: Bus) -> None:
+        run = FollowedRun(bus)
+        try:
             await run.follow(partial(board.attach, run))
+        finally:
+            board.detached = board.detached or "Reading the log again"
+
+    try:
+        await watch(follow)
     except Exception as error:
         if not isinstance(cause := root_cause(error), RunError | KafkaError | OSError):
             raise

@@ -40,6 +40,7 @@ _CONFIG_INTRO = """# Configuration
 
 A config is a TOML file, and every key is optional. `--set key=value` overrides any key.
 A relative path starts from the file that names it, or from the working directory if given on the command line.
+With a top-level `extends = "other.toml"`, a file's keys go over those of the other.
 
 `run` saves the config as `DIR/config.toml`. On resume, the keys you give go over the saved ones and each change is
 printed and logged. `name`, `seed`, `model.name`, `model.dtype`, `model.quantization`, `trainer.optimizer`,

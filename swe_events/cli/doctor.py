@@ -19,7 +19,7 @@ def doctor(
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check broker, store, engines and sandbox against a config, and say what to fix. Safe beside a live run."""
+    """Check broker, store, engines and sandbox. It says what to fix, and is safe beside a live run."""
     counts = Counter[str]()
 
     async def main() -> None:

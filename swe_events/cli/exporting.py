@@ -58,7 +58,7 @@ def archive(
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the log and the weights to one file, which replays on another machine."""
+    """Write the log and the weights to one file. It replays on another machine."""
 
     async def main() -> None:
         from swe_events.config import load_config
@@ -80,7 +80,7 @@ def restore(
     maven_mirror: Annotated[str | None, typer.Option(metavar="URL", help="As kafka.maven_mirror.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Make a run's folder, with a broker of its own, from an archive."""
+    """Make a run's folder from an archive. It gets a broker of its own."""
 
     async def main() -> None:
         from swe_events.streams.restoring import restore_archive

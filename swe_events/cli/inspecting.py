@@ -21,7 +21,7 @@ def status(run: RunArgument, overrides: SetOption = None, as_json: JsonOption = 
 
 
 def broker(run: RunArgument) -> None:
-    """Print the broker's address for tools like kcat, and keep it up."""
+    """Print the broker's address, and keep it up. It is for tools like kcat."""
 
     async def main() -> None:
         import anyio

@@ -7,14 +7,15 @@ import atexit
 import gc
 import os
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from swe_events.cli.options import JsonOption, SetOption
-from swe_events.cli.terminal import run_command, run_until_signalled, say, say_json
+from swe_events.cli.options import JsonOption, RunArgument, SetOption
+from swe_events.cli.terminal import remark, run_command, run_until_signalled, say, say_json
 from swe_events.errors import REFUSED_EXIT_CODE, SUPERVISED, Outage, RunError, one_line, root_cause
 
 GROUP = "swe_events.services"
@@ -25,9 +26,10 @@ ConfigArgument = Annotated[
 
 # Reading a service's docstring would import it, and torch with it.
 _HELP = {
+    "monitor": "Serve a run's dashboard and Prometheus metrics.",
     "feeder": "Service: release tasks as the trainer advances.",
     "rollout": "Service: sample, score and publish groups.",
-    "proxy": "Service: record what a harness samples, behind OpenAI's chat completions.",
+    "proxy": "Service: record what outside harnesses sample.",
     "curator": "Service: check candidate tasks.",
     "trainer": "Service: train on trajectories and publish versions.",
     "controller": "Service: keep a cluster's engines on the newest version.",
@@ -37,8 +39,8 @@ _HELP = {
 
 
 def add_commands(app: typer.Typer) -> None:
-    for entry in entry_points(group=GROUP):
-        command = _rollout_command(entry) if entry.name == "rollout" else _service_command(entry)
+    for entry in sorted(entry_points(group=GROUP), key=lambda entry: entry.name != "monitor"):
+        command = {"rollout": _rollout_command, "monitor": _monitor_command}.get(entry.name, _service_command)(entry)
         app.command(entry.name, help=_HELP.get(entry.name, f"Service: {entry.value}"))(command)
 
 
@@ -65,7 +67,20 @@ def _rollout_command(entry: EntryPoint) -> Callable[..., None]:
     return command
 
 
-def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
+def _monitor_command(entry: EntryPoint) -> Callable[..., None]:
+    """It alone also takes a stopped run, so it is given a way to the run's broker, wherever that is."""
+
+    def command(run: RunArgument, overrides: SetOption = None) -> None:
+        from swe_events.config import load_config
+        from swe_events.stack.locating import require_broker, watch_until_done
+
+        require_broker(run, load_config(run, overrides or ()))
+        _serve(entry, run, overrides or [], partial(watch_until_done, run, overrides or (), remark))
+
+    return command
+
+
+def _serve(entry: EntryPoint, path: Path | None, overrides: list[str], *more: object) -> None:
     import structlog
 
     from swe_events.config import load_config
@@ -81,7 +96,7 @@ def _serve(entry: EntryPoint, path: Path | None, overrides: list[str]) -> None:
     try:
         with serve_probes(config.health):
             serve = _load(entry)
-            run_until_signalled(lambda: watched(serve(config)))
+            run_until_signalled(lambda: watched(serve(config, *more)))
     except typer.Exit:
         raise
     except Exception as error:

@@ -41,7 +41,7 @@ def tail(
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a topic's events, decoded, one a line: the last ten, or all that match the filters."""
+    """Print a topic's events, decoded. It shows the last ten, or all that match the filters."""
 
     async def main() -> None:
         import anyio

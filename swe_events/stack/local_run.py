@@ -1,5 +1,6 @@
 """`swe-events run`: check everything, start everything, train, and measure before and after."""
 
+import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -62,7 +63,9 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Orig
                         port = config.monitor.port or free_ports(1)[0]
                         services.start(launches.monitor(folder, port))
                         say(f"Dashboard at {page_url(config.monitor.host, port)}")
-                    return await _train(live, folder, model, tasks, bus.read_only, services, say)
+                    summary = await _train(live, folder, model, tasks, bus.read_only, services, say)
+    say(f"To see the dashboard again: swe-events monitor {shlex.quote(str(folder.path))}")
+    return summary
 
 
 async def _check_before_downloads(config: Config, say: Say) -> TaskSet:

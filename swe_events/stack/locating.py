@@ -24,6 +24,14 @@ def config_of(run: Path, overrides: Iterable[str] = ()) -> Config:
     return load_config(folder.live_config_file if file == folder.config_file and folder.is_live else file, overrides)
 
 
+def require_broker(run: Path, config: Config) -> None:
+    folder = RunFolder(config_file(run).parent)
+    if not (config.kafka.bootstrap_servers or (folder.path / "kafka").is_dir() or folder.is_live):
+        raise RunError(
+            f"{run} has no broker of its own yet, and names none; start the run, or set kafka.bootstrap_servers"
+        )
+
+
 @asynccontextmanager
 async def reach_broker(run: Path, overrides: Iterable[str], say: Say) -> AsyncIterator[Config]:
     """The run's config, with the address of a broker that is up until the block ends."""
@@ -63,9 +71,6 @@ async def _reach(run: Path, overrides: Iterable[str], say: Say) -> AsyncIterator
     if config.kafka.bootstrap_servers:
         yield config, None
         return
-    if not (folder.path / "kafka").is_dir() and not folder.is_live:
-        raise RunError(
-            f"{run} has no broker of its own yet, and names none; start the run, or set kafka.bootstrap_servers"
-        )
+    require_broker(run, config)
     async with folder.borrow_broker(config.kafka.maven_mirror, say) as loan:
         yield with_settings(config, {"kafka.bootstrap_servers": loan.address}), loan

@@ -12,7 +12,7 @@ from swe_events.config.loading import with_settings
 from swe_events.engines.dynamo import WORKER_ROUTES
 from swe_events.stack import launches
 from swe_events.stack.child import Child, free_ports
-from tests.contract.downloads import etcd
+from tests.infra.tools import program
 
 _VENV = os.environ.get("SWE_EVENTS_TEST_SGLANG")
 PYTHON, PYTHON_OF_DYNAMO = f"{_VENV}/bin/python", f"{_VENV}-of-dynamo/bin/python"
@@ -67,7 +67,7 @@ async def dynamo_discovery(logs):
     flags = [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}", f"--listen-peer-urls={peers}"]
     hosts = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT_PLANE_HOST", "DYN_SYSTEM_HOST")
     settings = {"ETCD_ENDPOINTS": clients, "DYN_EVENT_PLANE": "zmq", "DYN_SGLANG_ENABLE_GENERATE": "1"}
-    async with started("etcd", [etcd(), f"--data-dir={logs / 'etcd'}", *flags], {}, logs) as child:
+    async with started("etcd", [program("etcd"), f"--data-dir={logs / 'etcd'}", *flags], {}, logs) as child:
         await wait_for(child, f"{clients}/health", "true")
         yield dict.fromkeys(hosts, "127.0.0.1") | settings
 

@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 
+import httpx
+
 from swe_events.stack.child import free_ports
 from tests.e2e.watching import assert_all_gone, assert_trained_once, read_to_step
 from tests.harness import cli, json_lines, wait_until
@@ -19,11 +21,17 @@ def score(task, completion):
 """
 
 
-def test_run_stopped_with_ctrl_c_resumes(tmp_path, tiny_run, start):
+def test_run_stopped_with_ctrl_c_resumes_and_a_monitor_stays_with_it(tmp_path, tiny_run, start):
     command = [*tiny_run, "--dir", tmp_path, "--set=eval.samples=0"]
     run = start(*command, "--steps", 10_000)
     read_to_step(run, 2)
     assert "a run is already live" in cli(*command, check=False).stderr
+    url = start("monitor", tmp_path, f"--set=monitor.port={free_ports(1)[0]}").stdout.readline().split()[-1]
+
+    def wait_for_the_monitor_to_open(step):
+        wait_until(lambda: httpx.get(f"{url}/api/step?step={step}", timeout=90).is_success)
+
+    wait_for_the_monitor_to_open(2)
     everyone = run.children(recursive=True)
     os.killpg(run.pid, signal.SIGINT)
     output = run.communicate()[0]
@@ -32,9 +40,11 @@ def test_run_stopped_with_ctrl_c_resumes(tmp_path, tiny_run, start):
     [checkpoint] = tmp_path.glob("store/checkpoints/*/checkpoint.json")
     published = {path: path.read_bytes() for path in tmp_path.glob("store/manifests/*")}
     assert json.loads(checkpoint.read_text())["step"] == len(published) - 1
+    wait_for_the_monitor_to_open(len(published) - 1)
 
     last = len(published) + 2
     assert f"Config changed, steps: 10000 -> {last}" in cli(*command, "--steps", last).stdout
+    wait_for_the_monitor_to_open(last)
     assert_trained_once(tmp_path, last)
     assert all(path.read_bytes() == content for path, content in published.items())
     assert "other bits" not in (tmp_path / "logs/trainer.jsonl").read_text()
