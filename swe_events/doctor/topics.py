@@ -13,6 +13,7 @@ from swe_events.bus.topics import KEEP_FOR_EVER, SHARED_OUT, create_topics, want
 from swe_events.config import Config
 from swe_events.doctor.blocking import in_thread, working_store
 from swe_events.doctor.findings import Check, Findings
+from swe_events.events import wire
 from swe_events.store import Store
 from swe_events.store.identity import RunIdentity, find_identity
 from swe_events.weights.chain import latest_version
@@ -120,7 +121,7 @@ async def _check_log(
             f"the oldest records of {topic} are gone, so the run cannot be replayed, and perhaps not resumed",
             "export its weights, and start a new run from them under another name",
         )
-    if source and source.startswith("/swe-events/") and source != f"/swe-events/{identity and identity.run_id}":
+    if source and source.startswith(wire.source("")) and not (identity and source == wire.source(identity.run_id)):
         check.fail(
             f"the topics {name}.* belong to a run with another store",
             "give this run another name, or set store.url to that run's store",
