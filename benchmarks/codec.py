@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
+from benchmarks.rig import memory_mb
 from benchmarks.versions import LEARNING_RATES, consecutive_versions
 from swe_events.weights.codecs import STEPS, XOR_PLANES, XOR_ZSTD, Codec, encode_chunk
 from swe_events.weights.frames import apply_frames, encode_frames, parse_frames
@@ -183,12 +184,12 @@ def measure_scale(folders: tuple[Path, Path], copies: int, threads: int, rounds:
         drain(encode_frames(base, new, STEPS, threads))
 
     encode_s, apply_s = [], []
-    before_kb = forget_peak_memory()
+    before_mb = forget_peak_memory()
     for _ in range(rounds):
         encode_s.append(timed(encode))
         apply_s.append(timed(lambda: apply(forth)))
         apply(back)
-    extra_mb = (memory_kb("VmHWM") - before_kb) / 1e3
+    extra_mb = memory_mb(os.getpid(), "VmHWM") - before_mb
     return [f"{new.size / 1e6:,.0f}", f"{min(encode_s) * 1e3:.0f}", f"{min(apply_s) * 1e3:.0f}", f"{extra_mb:.1f}"]
 
 
@@ -212,18 +213,14 @@ def drain(results: Iterable[object]) -> None:
     deque(results, maxlen=0)
 
 
-def forget_peak_memory() -> int:
-    """Gives back what earlier work left allocated, so that the codec's workspaces count as extra. Returns kB in use."""
+def forget_peak_memory() -> float:
+    """Gives back what earlier work left allocated, so that the codec's workspaces count as extra. Returns MB in use."""
     from swe_events.weights.steps import release_workspaces
 
     release_workspaces()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    return memory_kb("VmRSS")
-
-
-def memory_kb(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return memory_mb(os.getpid(), "VmRSS")
 
 
 def table(header: list[str], rows: list[list[str]]) -> None:

@@ -23,6 +23,7 @@ from swe_events.tasks.curation.mutants import function_mutants
 from swe_events.tasks.formats import read_tasks
 from swe_events.tasks.formats.rows import read_rows
 from swe_events.tasks.sandbox import usable_cores
+from tests.harness import COMMAND
 
 PUBLISHED_TIMEOUT_S = 3.0
 THEIR_COMMAND = """
@@ -38,7 +39,7 @@ def write_answers(path: Path, answers: list[tuple[str, str]]) -> Path:
 
 
 def our_grades(file: Path, answers: Path) -> list[dict]:
-    command = [sys.executable, "-m", "swe_events", "tasks", "grade", file, answers, "--json"]
+    command = [*COMMAND, "tasks", "grade", file, answers, "--json"]
     return [json.loads(line) for line in subprocess.run(command, capture_output=True, check=True).stdout.splitlines()]
 
 

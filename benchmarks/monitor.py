@@ -4,9 +4,7 @@ uv run python -m benchmarks.monitor --dir runs/long    # the log is written once
 """
 
 import argparse
-import re
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -14,7 +12,7 @@ import anyio
 import anyio.to_thread
 
 from benchmarks.made_up import made_up_group
-from benchmarks.rig import Chain
+from benchmarks.rig import Chain, memory_mb
 from swe_events.bus import join_run, watch_run
 from swe_events.config import Config, load_config
 from swe_events.config.loading import to_toml
@@ -22,10 +20,9 @@ from swe_events.models.hub import fetch_model, read_config
 from swe_events.stack.broker import start_broker
 from swe_events.stack.child import free_ports
 from tests.browser import open_page
-from tests.harness import wait_until
+from tests.harness import COMMAND, wait_until
 from tests.story import Story
 
-COMMAND = [sys.executable, "-m", "swe_events"]
 GROUPS, SIZE, KEPT = 8, 8, 4
 
 
@@ -68,11 +65,11 @@ def visit(config_file: Path, place: float) -> str:
                 wait_until(lambda: "Produced" in page.locator("#ledger").inner_text(), 600)
                 times["the ledger"] = time.monotonic() - started
                 produced = page.locator("#ledger dd").first.inner_text()
-                peak_kb = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{monitor.pid}/status").read_text())[1])
+                peak_mb = memory_mb(monitor.pid, "VmHWM")
             finally:
                 monitor.kill()
     shown = ", ".join(f"{name} {took:.1f} s" for name, took in times.items())
-    return f"{step} of {produced} episodes: {shown}; peak {peak_kb * 1.024e-3:.0f} MB"
+    return f"{step} of {produced} episodes: {shown}; peak {peak_mb:.0f} MB"
 
 
 async def main(folder: Path, episodes: int, tokens: int) -> None:

@@ -1,7 +1,7 @@
 """What benchmarks share: runs and services as processes, and a chain of real versions."""
 
+import re
 import subprocess
-import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -19,11 +19,12 @@ from swe_events.weights.manifest import Manifest
 from swe_events.weights.publishing import Publisher
 from swe_events.weights.tensor_file import WEIGHTS_FILE, map_tensors
 from swe_events.weights.tensors import Weights
+from tests.harness import COMMAND
 
 
 @contextmanager
 def service(name: str, *overrides: str) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", "swe_events", name, *(f"--set={each}" for each in overrides)]
+    command = [*COMMAND, name, *(f"--set={each}" for each in overrides)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             yield process
@@ -33,18 +34,14 @@ def service(name: str, *overrides: str) -> Iterator[subprocess.Popen[bytes]]:
 
 @asynccontextmanager
 async def finished_run(folder: Path, overrides: list[str]) -> AsyncIterator[Bus]:
-    command = [
-        sys.executable,
-        "-m",
-        "swe_events",
-        "run",
-        "--dir",
-        str(folder),
-        *(f"--set={each}" for each in overrides),
-    ]
-    await anyio.run_process(command, stderr=None)
+    await anyio.run_process([*COMMAND, "run", "--dir", folder, *(f"--set={each}" for each in overrides)], stderr=None)
     async with watch(folder, (), lambda _: None) as bus:
         yield bus
+
+
+def memory_mb(pid: int, field: str) -> float:
+    """A line of the kernel's account of a process, such as VmHWM, its peak."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e6
 
 
 async def wait_for_version(engine: EngineClient, version: int | None, timeout_s: float = 900) -> None:

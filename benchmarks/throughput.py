@@ -1,7 +1,6 @@
 """Bytes a second from a worker to the trainer's checked batch, against raw aiokafka; and the trainer's memory."""
 
 import argparse
-import re
 import secrets
 import statistics
 import tempfile
@@ -12,7 +11,7 @@ import anyio
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 
 from benchmarks.made_up import made_up_group
-from benchmarks.rig import service
+from benchmarks.rig import memory_mb, service
 from swe_events.bus import join_run
 from swe_events.bus.clients import kafka_client
 from swe_events.bus.records import MAX_INLINE_BYTES
@@ -118,7 +117,7 @@ async def peak_memory(settings: list[str], batches: int) -> float:
             await bus.publish(*made_up_group(bus.run_id, group, [1.0] * 8, 2000, len(WORDS), len(WORDS)))
         with service("trainer", *settings) as trainer:
             await wait_for_event(bus, "steps", step=USUAL_BATCHES)
-            return int(re.search(r"VmData:\s*(\d+)", Path(f"/proc/{trainer.pid}/status").read_text())[1]) / 1e3
+            return memory_mb(trainer.pid, "VmData")
 
 
 async def compare_memory(common: list[str], folder: Path) -> None:
