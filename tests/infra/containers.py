@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -34,12 +35,14 @@ class Network:
         self.folder, self.containers = folder, []
         self._subnet = "127.{}.{}".format(*random.SystemRandom().sample(range(10, 250), 2))
         self._addresses = {}
+        # Not under `folder`: sockets are made in volumes, and a socket's path holds 107 characters.
+        self._volumes = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
     def address_of(self, host):
         return self._addresses.setdefault(host, f"{self._subnet}.{len(self._addresses) + 1}")
 
     def volume(self, name):
-        (folder := self.folder / "volumes" / name).mkdir(parents=True, exist_ok=True)
+        (folder := Path(self._volumes.name, name)).mkdir(parents=True, exist_ok=True)
         return folder
 
     def wait_until(self, condition):
@@ -58,6 +61,7 @@ class Network:
     def __exit__(self, *_):
         for container in self.containers:
             container.kill()
+        self._volumes.cleanup()
 
 
 class Container:
@@ -66,7 +70,8 @@ class Container:
         self.name, self.was_stopped = name, False
         self.folder = network.folder / name
         self.log = self.folder / "log"
-        (self.folder / "tmp").mkdir(parents=True)
+        self.folder.mkdir(parents=True)
+        self._own_tmp = network.volume(f"own-tmp/{name}")
         self._aliases, self._mounts, self._copies, self._process = aliases, {}, [], None
         network.containers.append(self)
 
@@ -91,7 +96,7 @@ class Container:
         """Nothing comes from the test's own, so a secret that the files do not pass on is missing."""
         inside = {key: self.localise(value) for key, value in (image_environment() | given).items()}
         home = inside["HOME"] if inside["HOME"] != image_environment()["HOME"] else str(self.folder)
-        return inside | OUTSIDE | {"HOME": home, "TMPDIR": str(self._mounts.get("/tmp", self.folder / "tmp"))}
+        return inside | OUTSIDE | {"HOME": home, "TMPDIR": str(self._mounts.get("/tmp", self._own_tmp))}
 
     def start(self, command, environment):
         while self._copies:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import tomllib
 from pathlib import Path
@@ -43,6 +44,7 @@ def deploy(tmp_path, secured, on_s3, tiny_tasks):  # noqa: F811
         folder = shutil.copytree(INFRA / "kubernetes", tmp_path / "kubernetes")
         given = dict(each.split("=") for each in [*secured["login"], *on_s3])
         run = tomllib.loads((folder / "run" / "run.toml").read_text())
+        run["name"] += f"-{secrets.token_hex(4)}"  # The tests share a broker.
         for dotted, value in (given | TINY_RUN | settings).items():
             section, _, key = dotted.rpartition(".")
             (run.setdefault(section, {}) if section else run)[key] = value
@@ -55,11 +57,11 @@ def deploy(tmp_path, secured, on_s3, tiny_tasks):  # noqa: F811
         for name in names:
             if name not in unchanged:
                 add_option(folder / "clusters" / name, "cpu")
-            secrets = {
+            logins = {
                 "kafka": {"username": given["kafka.sasl_username"], "password": PASSWORD},
                 "store": {key: os.environ[key] for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")},
             } | ({} if name == "trainer" else {"engines": {"admin-key": f"key-of-{name}"}})
-            yield Cluster(network, render_kustomization(folder / "clusters" / name), secrets, {"tiny": model})
+            yield Cluster(network, render_kustomization(folder / "clusters" / name), logins, {"tiny": model})
 
     return deploy
 
