@@ -87,11 +87,12 @@ def _sampled(segment: Segment, sizes: list[int]) -> dict[int, dict[str, float | 
 
 
 async def _keep_set_sizes(run: FollowedRun, trajectory: Trajectory) -> list[int]:
-    near = run.trajectories.offsets[trajectory.id] / max(1, run.trajectory_records)
+    if not trajectory.masks_hash:
+        return []
+    name, near = f"{trajectory.id}.masks", run.trajectories.offsets[trajectory.id] / max(1, run.trajectory_records)
     with anyio.move_on_after(_MASKS_DEADLINE_S):
-        for masks in (await run.masks.read([f"{trajectory.id}.masks"] if trajectory.masks_hash else [], near)).values():
-            if isinstance(masks, Masks):
-                return list(masks.keep_sets.sizes.tolist())
+        if isinstance(masks := (await run.masks.read([name], near)).get(name), Masks):
+            return list(masks.keep_sets.sizes.tolist())
     return []
 
 
