@@ -7,8 +7,7 @@ import pytest
 from swe_events.serving import listen
 from tests import seaweed
 from tests.harness import cli
-
-needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+from tests.tasks.repositories import needs_bubblewrap
 
 
 def by_subject(result, status):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from swe_events.stack.child import free_ports
-from swe_events.stack.conda import install_package
 from swe_events.stack.downloads import pins
 from swe_events.stack.jars import kafka_jars
 from swe_events.stack.java import find_java
@@ -119,7 +118,7 @@ class Project:
         return container.start([*java, "kafka.Kafka", folders["final"] / "server.properties"], {})
 
     def _weed(self, container, service):
-        weed = install_package(seaweed.PACKAGE, seaweed.SHA256, ("bin/weed",), "check the network") / "bin" / "weed"
+        weed = seaweed.program()
         # Its sockets in /tmp are named after these ports, and /tmp is not its own here.
         roles = ("master", "volume", "filer", "s3")
         apart = [f"-{role}.port.grpc={port}" for role, port in zip(roles, free_ports(4), strict=True)]

@@ -59,7 +59,7 @@ def test_device_map_becomes_commands_on_the_gpus_it_names(qwen, monkeypatch):
         (["devices.trainer=[0]"], "has no engines, which would take GPU 0"),
         (["trainer.mixed_precision=true", "model.dtype=float16"], "use bfloat16"),
         ([f"devices.trainer=[{torch.cuda.device_count()}]", "model.device=cpu"], "this machine has"),
-        (["devices.engines=[['cpu']]", "sglang.python=/no/python"], r"pip install .*sglang"),
+        (["devices.engines=[['cpu']]", "sglang.python=/no/python"], r"pip install '\.\[sglang\]'"),
         (["devices.engines=[['cpu']]", "engine.urls=['http://127.0.0.1:1']"], "unset one"),
         (["devices.trainer=['cpu']", "trainer.micro_batch_tokens=100_000_000"], "the CPU has .* GB, and would need"),
     ],
