@@ -6,7 +6,7 @@ from pathlib import Path
 import anyio
 from matplotlib.figure import Figure
 
-from swe_events.agents.pass_rates import Evaluation
+from swe_events.agents.pass_rates import EVALUATIONS, Evaluation
 from swe_events.config import load_config
 from swe_events.events import Step
 from swe_events.logs import silence_logs
@@ -23,7 +23,7 @@ async def main(runs: list[Path], picture: Path) -> None:
     for run in runs:
         async with watch(run, (), print) as bus:
             rewards = [event.metrics.reward for event in await bus.history("steps") if isinstance(event, Step)]
-            before, *_, after = (read_document(bus.store, key, Evaluation) for key in bus.store.keys("evals"))
+            before, *_, after = (read_document(bus.store, key, Evaluation) for key in bus.store.keys(EVALUATIONS))
         seed, steps = load_config(run).seed, range(1, len(rewards) + 1)
         smooth = [sum(rewards[max(0, step - _WINDOW) : step]) / min(step, _WINDOW) for step in steps]
         [line] = axes.plot(steps, smooth, label=f"seed {seed}")

@@ -11,7 +11,7 @@ import anyio
 
 from benchmarks.plain_loop import open_plain_loop
 from benchmarks.rig import finished_run
-from swe_events.agents.pass_rates import Evaluation
+from swe_events.agents.pass_rates import EVALUATIONS, Evaluation
 from swe_events.config import load_config
 from swe_events.logs import silence_logs
 from swe_events.models.process import prepare_process
@@ -42,7 +42,7 @@ async def over_kafka(overrides: list[str]) -> Course:
         started = time.time()
         async with finished_run(Path(scratch) / "run", overrides) as bus:
             steps = [(each.time.timestamp() - started, each.metrics.reward) for each in await bus.history("steps")]
-            keys = bus.store.keys("evals")
+            keys = bus.store.keys(EVALUATIONS)
             ended = Path(bus.store.url, keys[-1]).stat().st_mtime
             return Course(steps, ended - started, [read_document(bus.store, key, Evaluation).pass_rate for key in keys])
 

@@ -16,6 +16,7 @@ from swe_events.errors import Outage, RunError, one_line
 
 CONNECT_TIMEOUT_S = 8
 CLOSE_TIMEOUT_S = 3
+PRODUCER_OPTIONS = {"enable_idempotence": True, "compression_type": "zstd", "max_batch_size": 1 << 18}
 _NO_ANSWER = (TimeoutError, errors.KafkaError, OSError, ValueError)
 _LOGIN_REFUSED = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError)
 

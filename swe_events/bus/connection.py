@@ -12,7 +12,7 @@ import structlog
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.errors import KafkaError, KafkaTimeoutError, UnknownTopicOrPartitionError
 
-from swe_events.bus.clients import broker_deadline, kafka_client, probe
+from swe_events.bus.clients import PRODUCER_OPTIONS, broker_deadline, kafka_client, probe
 from swe_events.bus.reader import Reader
 from swe_events.bus.records import Position, Record, pack_all, unpack
 from swe_events.bus.topics import ensure_topics, partitions_of
@@ -93,9 +93,13 @@ class Bus:
         async with self.read(*topics) as reader:
             return [record.event async for record in reader.backlog()]
 
+    async def unpack(self, message: Any) -> Record | DeadLetter:
+        """Unlike `decode`, it leaves a bad record to the caller."""
+        return await unpack(message, self.store, self.run_id, self.service)
+
     async def decode(self, message: Any) -> Record | None:
         """A bad record yields None. A service also sends it to `dead-letters`."""
-        record = await unpack(message, self.store, self.run_id, self.service)
+        record = await self.unpack(message)
         if isinstance(record, DeadLetter):
             log.warning("unusable record", record=record.id, reason=record.reason)
             if self._producer is not None and record.source_topic != DeadLetter.topic:
@@ -124,9 +128,8 @@ async def join_run(config: Config, service: str, *, is_forking: bool = False) ->
     if identity.forked_from and not is_forking and await anyio.to_thread.run_sync(store.size, manifest_key(0)) is None:
         raise RunError(f"the fork in {store.url} was cut off while it was copied; give the same --from again")
     await ensure_topics(config.kafka, identity.name)
-    options = {"enable_idempotence": True, "compression_type": "zstd", "max_batch_size": 1 << 18}
     async with (
-        kafka_client(AIOKafkaProducer, config.kafka, **options) as producer,
+        kafka_client(AIOKafkaProducer, config.kafka, **PRODUCER_OPTIONS) as producer,
         _surveyor(config.kafka) as surveyor,
     ):
         bus = Bus(config.kafka, store, identity, service, surveyor, producer)
@@ -147,7 +150,7 @@ async def watch_run(config: Config) -> AsyncIterator[Bus]:
 async def _refuse_another_runs_topics(bus: Bus) -> None:
     async with bus.read("decisions") as reader:
         source = (await reader.first_headers()).get("ce_source", b"").decode(errors="replace")
-    if source.startswith(wire.source("")) and source != wire.source(bus.run_id):
+    if wire.is_of_another_run(source, bus.run_id):
         raise RunError(
             f"the topics {bus.topic_name('*')} belong to a run with another store; "
             "give this run another name, or set store.url to that run's store"

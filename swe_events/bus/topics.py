@@ -27,8 +27,12 @@ async def ensure_topics(kafka: KafkaConfig, run_name: str) -> None:
                 await anyio.sleep(0.1)
 
 
+def replicas_among(brokers: int, kafka: KafkaConfig) -> int:
+    return kafka.replication_factor or min(3, brokers)
+
+
 def wanted_topics(kafka: KafkaConfig, run_name: str, brokers: int) -> list[Any]:
-    replicas = kafka.replication_factor or min(3, brokers)
+    replicas = replicas_among(brokers, kafka)
     configs = KEEP_FOR_EVER | {"min.insync.replicas": str(min(2, replicas))}
     partitions = {topic: kafka.task_partitions if topic in SHARED_OUT else 1 for topic in TOPICS}
     return [
@@ -42,11 +46,15 @@ async def create_topics(admin: Any, wanted: list[Any], *, only_ask: bool = False
             raise RunError(f"Kafka would not create topic {name}: {for_code(code).__name__} {message}")
 
 
+async def existing_topics(admin: Any) -> dict[str, list[Any]]:
+    """Each with its partitions. Asking for a topic by name would create it, with default retention, on many brokers."""
+    return {entry["topic"]: entry["partitions"] for entry in await admin.describe_topics()}
+
+
 async def partitions_of(kafka: KafkaConfig, topics: list[str]) -> list[Any]:
     async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
         with broker_deadline(kafka):
-            # Asking for a topic by name would create it, with default retention, on many brokers.
-            known = {entry["topic"]: entry["partitions"] for entry in await admin.describe_topics()}
+            known = await existing_topics(admin)
     for topic in topics:
         if not known.get(topic):
             raise RunError(f"Kafka at {kafka.bootstrap_servers} has no topic {topic}; is this the run's broker?")

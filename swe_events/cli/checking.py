@@ -35,14 +35,13 @@ def check(
     """Keep the tasks whose tests are sound, and report why the others are not. Run it again to resume."""
 
     async def main() -> None:
-        from swe_events.config import load_config
         from swe_events.stack.locating import config_of
         from swe_events.tasks.curation.checking import check_tasks, report_path
         from swe_events.tasks.curation.inspection import UNCHECKED
         from swe_events.tasks.formats import read_tasks
         from swe_events.tasks.splits import with_splits
 
-        settings = config_of(config, overrides or ()) if config else load_config(None, overrides or ())
+        settings = config_of(config, overrides or ())
         if output.is_dir() or output.resolve() in (file.resolve(), held_out and held_out.resolve()):
             raise RunError(f"{output} is a folder, or an input whose rejected tasks would be lost; choose another -o")
         read = partial(read_tasks, need_tests=settings.tasks.reward is None, allow_flaws=True)

@@ -23,11 +23,10 @@ def doctor(
     counts = Counter[str]()
 
     async def main() -> None:
-        from swe_events.config import load_config
         from swe_events.doctor.examination import examine
         from swe_events.stack.locating import config_of
 
-        loaded = config_of(config, overrides or ()) if config else load_config(None, overrides or ())
+        loaded = config_of(config, overrides or ())
         findings = await examine(loaded, only.replace(",", " ").split(), timeout)
         counts.update(finding.status for finding in findings)
         if as_json:

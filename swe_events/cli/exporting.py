@@ -17,8 +17,6 @@ from swe_events.errors import RunError
 if TYPE_CHECKING:
     from swe_events.streams.archive_format import ArchiveIndex
 
-_NAMES_CODE = ("trainer.advantage", "trainer.loss", "tasks.reward", "agent.command")
-
 
 def export(
     run: RunArgument,
@@ -83,11 +81,12 @@ def restore(
     """Make a run's folder from an archive. It gets a broker of its own."""
 
     async def main() -> None:
+        from swe_events.config.loading import CODE_KEYS
         from swe_events.streams.restoring import restore_archive
 
         index = await restore_archive(file, folder, remark, maven_mirror)
         _report(index, f"Restored to {folder}", as_json)
-        for key in _NAMES_CODE:
+        for key in CODE_KEYS:
             if named := index.settings.get(key):
                 remark(f"{key} = {json.dumps(named)} is code that no archive holds. Check it, and put it in {folder}.")
 

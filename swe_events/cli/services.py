@@ -83,7 +83,6 @@ def _monitor_command(entry: EntryPoint) -> Callable[..., None]:
 def _serve(entry: EntryPoint, path: Path | None, overrides: list[str], *more: object) -> None:
     import structlog
 
-    from swe_events.config import load_config
     from swe_events.health import serve_probes, watched
     from swe_events.logs import log_as_json
     from swe_events.stack.locating import config_of
@@ -91,7 +90,7 @@ def _serve(entry: EntryPoint, path: Path | None, overrides: list[str], *more: ob
 
     if os.environ.get(SUPERVISED):
         die_with_parent()  # Our parent may be `torchrun`, which leaves its ranks running if it is killed.
-    config = config_of(path, overrides) if path else load_config(None, overrides)
+    config = config_of(path, overrides)
     log_as_json(entry.name)
     try:
         with serve_probes(config.health):

@@ -18,6 +18,8 @@ from swe_events.files import read_text
 
 MAX_CONFIG_BYTES = 1 << 20
 CONFIG_FILE = "config.toml"
+CODE_KEYS = ("trainer.advantage", "trainer.loss", "tasks.reward", "agent.command")
+"""Those that name the user's own code."""
 _PATH_KEYS = (
     *("store.url", "tasks.file", "tasks.import_path", "tasks.rules", "node.staging_dir", "trainer.local_dir"),
     *("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "kafka.sasl_password_file", "monitor.tensorboard_dir"),
@@ -92,7 +94,7 @@ def _read_file(file: Path, extended_by: list[Path]) -> Settings:
 
 
 def _importing_from(folder: Path, settings: Settings) -> Settings:
-    if settings.keys() & {"tasks.reward", "trainer.loss", "trainer.advantage", "agent.command"}:
+    if settings.keys() & CODE_KEYS:
         return {"tasks.import_path": str(folder.resolve())} | settings
     return settings
 

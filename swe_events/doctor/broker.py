@@ -10,6 +10,7 @@ from aiokafka.protocol.metadata import MetadataRequest
 
 from swe_events.bus.clients import kafka_client, probe
 from swe_events.bus.security import security_options
+from swe_events.bus.topics import replicas_among
 from swe_events.config import Config
 from swe_events.config.settings import KafkaConfig
 from swe_events.doctor.blocking import in_thread
@@ -120,7 +121,7 @@ async def _check_advertised(kafka: KafkaConfig, timeout_s: float, check: Check) 
 
 
 def _check_replication(kafka: KafkaConfig, brokers: int, settings: dict[str, str], check: Check) -> None:
-    replicas = kafka.replication_factor or min(3, brokers)
+    replicas = replicas_among(brokers, kafka)
     if replicas > brokers:
         check.fail(
             f"kafka.replication_factor is {replicas}, with {brokers} in the cluster", "lower it, or start more brokers"

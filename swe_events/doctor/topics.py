@@ -9,7 +9,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from swe_events.bus.clients import kafka_client
 from swe_events.bus.records import MAX_INLINE_BYTES
-from swe_events.bus.topics import KEEP_FOR_EVER, SHARED_OUT, create_topics, wanted_topics
+from swe_events.bus.topics import KEEP_FOR_EVER, SHARED_OUT, create_topics, existing_topics, wanted_topics
 from swe_events.config import Config
 from swe_events.doctor.blocking import in_thread, working_store
 from swe_events.doctor.findings import Check, Findings
@@ -34,8 +34,7 @@ async def check_topics(
     present: dict[str, Any] = {}
     with findings.check("topics", f"let this user create and describe the topics {name}.*") as check:
         wanted = wanted_topics(config.kafka, name, brokers)
-        # Asking for a topic by name would create it on many brokers.
-        known = {entry["topic"]: entry["partitions"] for entry in await admin.describe_topics()}
+        known = await existing_topics(admin)
         present = {topic.name: known[topic.name] for topic in wanted if topic.name in known}
         for topic, settings in (await settings_of(admin, ConfigResourceType.TOPIC, list(present))).items():
             _check_topic(config, topic, present[topic], settings, check)
@@ -121,7 +120,7 @@ async def _check_log(
             f"the oldest records of {topic} are gone, so the run cannot be replayed, and perhaps not resumed",
             "export its weights, and start a new run from them under another name",
         )
-    if source and source.startswith(wire.source("")) and not (identity and source == wire.source(identity.run_id)):
+    if source and wire.is_of_another_run(source, identity.run_id if identity else None):
         check.fail(
             f"the topics {name}.* belong to a run with another store",
             "give this run another name, or set store.url to that run's store",

@@ -57,6 +57,11 @@ def source(run_id: str) -> str:
     return f"/swe-events/{run_id}"
 
 
+def is_of_another_run(ce_source: str, run_id: str | None) -> bool:
+    """A record that no run wrote is of none."""
+    return ce_source.startswith(source("")) and (run_id is None or ce_source != source(run_id))
+
+
 def headers(event: Event) -> dict[str, str]:
     return {
         "ce_specversion": "1.0",

@@ -17,8 +17,10 @@ from swe_events.stack.run_folder import Loan, RunFolder
 Result = TypeVar("Result")
 
 
-def config_of(run: Path, overrides: Iterable[str] = ()) -> Config:
+def config_of(run: Path | None, overrides: Iterable[str] = ()) -> Config:
     """For a live run this includes its addresses, so that a service started by hand joins it."""
+    if run is None:
+        return load_config(None, overrides)
     file = config_file(run)
     folder = RunFolder(file.parent)
     return load_config(folder.live_config_file if file == folder.config_file and folder.is_live else file, overrides)

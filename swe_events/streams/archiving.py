@@ -9,9 +9,10 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 import anyio.from_thread
 import anyio.to_thread
 
+from swe_events.agents.pass_rates import EVALUATIONS
 from swe_events.bus import Bus, Record
 from swe_events.bus.checkpoint import checkpoint_key, checkpoint_steps, read_checkpoint
-from swe_events.bus.records import payload_reference, unpack
+from swe_events.bus.records import payload_reference
 from swe_events.bus.work_queue import committed_offsets
 from swe_events.config import Config
 from swe_events.errors import RunError
@@ -92,7 +93,7 @@ class _Writer:
                     if layout.PAYLOAD_KEY.fullmatch(key := payload_reference(message)):
                         self._payloads.add(key)
                     if topic in ("steps", "weights", "decisions"):
-                        record = await unpack(message, self._store, self._bus.run_id, self._bus.service)
+                        record = await self._bus.unpack(message)
                         if isinstance(record, Record):
                             self._note(record.event)
         if counts != cut.ends[topic]:  # Checkpoints and dead letters name records by offset.
@@ -146,8 +147,8 @@ class _Writer:
                 raise MissingObject(f"{self._store.url} has neither version 0 nor a whole checkpoint")
         except MissingObject as error:
             raise RunError(f"{error}; {_TRY_AGAIN}") from error
-        for key in self._store.keys("evals"):
-            if layout.FILE.fullmatch(f"store/{key}") and int(key.removeprefix("evals/")[:8]) <= self._version:
+        for key in self._store.keys(EVALUATIONS):
+            if layout.FILE.fullmatch(f"store/{key}") and int(key.removeprefix(f"{EVALUATIONS}/")[:8]) <= self._version:
                 self._copy(key)
 
     def _copy_payloads(self) -> int:

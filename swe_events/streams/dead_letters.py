@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from swe_events.bus import Bus, Position, Reader
-from swe_events.bus.records import unpack
 from swe_events.errors import RunError
 from swe_events.events import Assignment, DeadLetter, Event, Trajectory
 from swe_events.events.attachments import Attachment
@@ -90,7 +89,7 @@ async def _examine_topic(bus: Bus, reader: Reader, cases: list[Case], decisions:
     wanted: set[bytes] = set()
     async for message in reader.raw():
         if case := at.get(place := (message.partition, message.offset)):
-            record = await unpack(message, bus.store, bus.run_id, bus.service)
+            record = await bus.unpack(message)
             if isinstance(record, DeadLetter):
                 case.note = f"it is still unusable ({json.dumps(record.reason)[1:-1]})"
             elif record.event.topic not in _IN_ANY_ORDER:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from swe_events.bus import Bus, Record
-from swe_events.bus.records import payload_size, unpack
+from swe_events.bus.records import payload_size
 from swe_events.events import BatchChosen, DeadLetter, Dropped, Event, Trajectory
 from swe_events.files import whole_or_absent
 from swe_events.rl.ledger import Decisions
@@ -31,7 +31,7 @@ async def export_parquet(bus: Bus, folder: Path, topics: Sequence[str]) -> dict[
     if {"decisions", "trajectories"} & set(topics):
         async with aclosing(cut.messages("decisions")) as messages:
             async for message in messages:
-                if isinstance(record := await unpack(message, bus.store, bus.run_id, bus.service), Record):
+                if isinstance(record := await bus.unpack(message), Record):
                     fates.add(record.event)
     with whole_or_absent(folder) as scratch:
         scratch.mkdir()
@@ -82,7 +82,7 @@ async def _write(cut: Cut, topic: str, fates: _Fates, path: Path) -> Counts:
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:
         async with aclosing(cut.messages(topic)) as messages:
             async for message in messages:
-                record = await unpack(message, bus.store, bus.run_id, bus.service)
+                record = await bus.unpack(message)
                 if isinstance(record, DeadLetter):
                     counts.unusable += 1
                 elif record.event.id in seen:

@@ -17,7 +17,7 @@ from aiokafka.errors import KafkaError
 from pydantic import ValidationError
 
 from swe_events.bus.checkpoint import checkpoint_steps, read_checkpoint
-from swe_events.bus.clients import broker_deadline, kafka_client
+from swe_events.bus.clients import PRODUCER_OPTIONS, broker_deadline, kafka_client
 from swe_events.bus.topics import KEEP_FOR_EVER, ensure_topics
 from swe_events.config import Config
 from swe_events.config.loading import CONFIG_FILE, to_config, to_settings, to_toml
@@ -173,8 +173,8 @@ async def _load_log(archive: ZipFile, index: ArchiveIndex, kafka: KafkaConfig) -
         with broker_deadline(kafka):
             await admin.create_topics(topics)
     await ensure_topics(kafka, index.name)  # Waits for those, and adds any that are newer than the archive.
-    options = {"enable_idempotence": True, "compression_type": "zstd", "max_batch_size": 1 << 18}
-    async with kafka_client(AIOKafkaProducer, kafka, max_request_size=_MAX_REQUEST_BYTES, **options) as producer:
+    options = PRODUCER_OPTIONS | {"max_request_size": _MAX_REQUEST_BYTES}
+    async with kafka_client(AIOKafkaProducer, kafka, **options) as producer:
         for topic in index.records:
             with archive.open(layout.log_member(topic)) as file:
                 await _send_all(producer, kafka, f"{index.name}.{topic}", layout.read_records(file))

@@ -11,7 +11,6 @@ from typing import Any
 from aiokafka import TopicPartition
 
 from swe_events.bus import Bus, Reader
-from swe_events.bus.records import unpack
 from swe_events.events import DeadLetter, Event
 from swe_events.stack.downloads import Say
 from swe_events.streams.selection import Selection
@@ -98,7 +97,7 @@ class Tail:
     async def _sift(self, bus: Bus, message: Any) -> Event | None:
         if self._sieve.rules_out(message):
             return None
-        record = await unpack(message, bus.store, bus.run_id, bus.service)
+        record = await bus.unpack(message)
         if isinstance(record, DeadLetter):
             if record.id not in self._unusable:
                 self._unusable.add(record.id)
@@ -112,7 +111,7 @@ class Tail:
         if others is None:
             return
         async for message in others.raw():
-            if not isinstance(record := await unpack(message, bus.store, bus.run_id, bus.service), DeadLetter):
+            if not isinstance(record := await bus.unpack(message), DeadLetter):
                 self._sieve.learn(record.event)
             self._consulted_places[TopicPartition(message.topic, message.partition)] = message.offset + 1
         answers = [(event, self._sieve.admits(event)) for event in self._undecided]

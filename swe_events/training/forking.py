@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import anyio.to_thread
 
+from swe_events.agents.pass_rates import EVALUATIONS
 from swe_events.bus import Bus
 from swe_events.bus.checkpoint import checkpoint_key, newest_checkpoint
 from swe_events.errors import RunError
@@ -91,7 +92,7 @@ def _copy_store(origin: Store, step: int, version: int, fork: Store, run_id: str
         for part in checkpoint.parts:
             copy(part)
         fork.put(checkpoint_key(checkpoint.step), checkpoint.model_copy(update={"positions": []}).to_bytes())
-    for key in origin.keys("evals"):
+    for key in origin.keys(EVALUATIONS):
         if int(key.split("/")[1].partition("-")[0]) <= version:
             fork.put(key, origin.get(key))
     manifests: list[Manifest] = []
