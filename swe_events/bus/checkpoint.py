@@ -6,6 +6,7 @@ from collections.abc import Container
 from swe_events.bus.records import Position
 from swe_events.store import Store
 from swe_events.store.documents import Document, read_document
+from swe_events.store.numbering import numbered_keys
 from swe_events.weights.manifest import Blob
 
 _INDEX = "checkpoint.json"
@@ -42,7 +43,7 @@ def read_checkpoint(store: Store, step: int) -> Checkpoint:
 
 
 def checkpoint_steps(store: Store) -> list[int]:
-    return [int(key.split("/")[1]) for key in store.keys("checkpoints") if key.endswith(_INDEX)]
+    return [step for key, step in numbered_keys(store, "checkpoints").items() if key == checkpoint_key(step)]
 
 
 def newest_checkpoint(store: Store, at_most: float = math.inf) -> Checkpoint | None:
@@ -52,6 +53,6 @@ def newest_checkpoint(store: Store, at_most: float = math.inf) -> Checkpoint | N
 
 def remove_checkpoints(store: Store, steps: Container[int]) -> None:
     """What is left of unfinished ones goes too. An index goes before its parts."""
-    for key in sorted(store.keys("checkpoints"), key=lambda key: not key.endswith(_INDEX)):
-        if int(key.split("/")[1]) in steps:
-            store.delete(key)
+    doomed = [key for key, step in numbered_keys(store, "checkpoints").items() if step in steps]
+    for key in sorted(doomed, key=lambda key: not key.endswith(_INDEX)):
+        store.delete(key)

@@ -19,6 +19,7 @@ from swe_events.errors import RunError
 from swe_events.events import BatchChosen, Event, Step, VersionPublished
 from swe_events.files import whole_or_absent
 from swe_events.store import MissingObject, Store
+from swe_events.store.numbering import numbered_keys
 from swe_events.streams import archive_format as layout
 from swe_events.streams.archive_format import ArchiveIndex, Commit
 from swe_events.streams.cut import ORDER, Cut
@@ -147,8 +148,8 @@ class _Writer:
                 raise MissingObject(f"{self._store.url} has neither version 0 nor a whole checkpoint")
         except MissingObject as error:
             raise RunError(f"{error}; {_TRY_AGAIN}") from error
-        for key in self._store.keys(EVALUATIONS):
-            if layout.FILE.fullmatch(f"store/{key}") and int(key.removeprefix(f"{EVALUATIONS}/")[:8]) <= self._version:
+        for key, version in numbered_keys(self._store, EVALUATIONS).items():
+            if layout.FILE.fullmatch(f"store/{key}") and version <= self._version:
                 self._copy(key)
 
     def _copy_payloads(self) -> int:

@@ -12,6 +12,7 @@ from swe_events.errors import RunError
 from swe_events.events import BatchChosen, Dropped, Event, TrainerStarted, VersionPublished
 from swe_events.events.attachments import Attachment
 from swe_events.store import MissingObject, Store
+from swe_events.store.numbering import numbered_keys
 from swe_events.training.history import History, earliest_state
 from swe_events.weights.chain import Link, fetch_from, read_manifest
 from swe_events.weights.manifest import Blob, Manifest, manifest_key
@@ -92,8 +93,8 @@ def _copy_store(origin: Store, step: int, version: int, fork: Store, run_id: str
         for part in checkpoint.parts:
             copy(part)
         fork.put(checkpoint_key(checkpoint.step), checkpoint.model_copy(update={"positions": []}).to_bytes())
-    for key in origin.keys(EVALUATIONS):
-        if int(key.split("/")[1].partition("-")[0]) <= version:
+    for key, evaluated in numbered_keys(origin, EVALUATIONS).items():
+        if evaluated <= version:
             fork.put(key, origin.get(key))
     manifests: list[Manifest] = []
     for number in range(version + 1):

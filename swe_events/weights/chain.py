@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from swe_events.errors import RunError
 from swe_events.store import MissingObject, Store
 from swe_events.store.documents import read_document
+from swe_events.store.numbering import numbered_keys
 from swe_events.weights.frames import Applied, Frame, apply_frame, apply_frames, parse_frames
 from swe_events.weights.manifest import SHARD_MAGIC, Blob, Manifest, Shard, Snapshot, manifest_key
 from swe_events.weights.share import Share
@@ -40,8 +41,7 @@ def fetch_from(store: Store) -> Fetch:
 def latest_version(store: Store, known: int | None = None) -> int | None:
     """Versions have no gaps, so a caller that knows one need not list them all."""
     if known is None:
-        keys = store.keys("manifests")
-        return max((int(Path(key).stem) for key in keys if Path(key).stem.isdecimal()), default=None)
+        return max(numbered_keys(store, "manifests").values(), default=None)
     while store.size(manifest_key(known + 1)) is not None:
         known += 1
     return known

@@ -1,6 +1,7 @@
 """Removing weights that nobody can need any more. Manifests stay, so the chain can always be checked."""
 
 from swe_events.store import Store
+from swe_events.store.numbering import numbered_keys
 from swe_events.weights.chain import read_manifest
 
 
@@ -9,7 +10,7 @@ def remove_before(store: Store, needed: int) -> int:
     oldest = next(version for version in range(needed, -1, -1) if read_manifest(store, version).snapshot)
     # Folders are named by version, so this also catches the shards of a trainer that lost a race.
     for kind in ("deltas", "snapshots"):
-        for key in store.keys(kind):
-            if int(key.split("/")[1]) < oldest:
+        for key, version in numbered_keys(store, kind).items():
+            if version < oldest:
                 store.delete(key)
     return oldest

@@ -118,6 +118,7 @@ async def test_fork_goes_on_exactly_as_its_origin_did(configure, undisturbed, tm
     origin = await trained(configure())
     fork = configure(f"name={origin.name}-fork", f"store.url={tmp_path / 'fork'}", "seed=1")
     claim_identity(open_store(fork), fork.name, "origin")
+    open_store(origin).put("evals/notes.txt", b"not ours")
     with pytest.raises(RunError, match="cut off while it was copied"):
         await trainer.serve(fork)
     for _ in range(2):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from swe_events.bus.checkpoint import checkpoint_steps, remove_checkpoints
 from swe_events.errors import RunError
 from swe_events.store import open_store
 from swe_events.weights.chain import fetch_from, latest_version, path_to, read_manifest, write_version
@@ -111,6 +112,17 @@ def test_clean_up_keeps_what_rebuilds_the_needed_version(store, versions, tmp_pa
     assert [(link.manifest.version, link.as_snapshot) for link in path_to(store, 4, 1)] == [(3, True), (4, False)]
     with pytest.raises(RunError, match=r"version 2 is older than store\.replay_horizon_steps"):
         write_version(store, 2, tmp_path / "gone")
+
+
+def test_files_that_a_person_left_in_the_store_are_neither_read_nor_removed(store, versions):
+    versions.publish(7)
+    strays = ["deltas/notes.txt", "snapshots/00000000/notes.txt", "manifests/2026.json", "manifests/00000009.bak"]
+    strays += ["checkpoints/old/checkpoint.json", "checkpoints/00000001/notes.txt"]
+    for key in strays:
+        store.put(key, b"mine")
+    assert (latest_version(store), checkpoint_steps(store), remove_before(store, needed=5)) == (7, [], 3)
+    remove_checkpoints(store, range(8))
+    assert [store.get(key) for key in strays] == [b"mine"] * len(strays)
 
 
 def test_snapshot_too_large_for_the_disk_is_refused_before_it_is_written(store, versions, tmp_path):
