@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 import secrets
 
@@ -14,6 +16,22 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays on one worker. The heavy ones share theirs, so no two overlap, and start first, as they are long."""
+    items.sort(key=lambda item: not item.get_closest_marker("heavy"))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("heavy" if item.get_closest_marker("heavy") else item.path.stem))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def give_memory_back():
+    """glibc would keep over a gigabyte of freed tensors until the worker ends."""
+    yield
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(scope="session")

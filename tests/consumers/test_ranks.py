@@ -26,7 +26,7 @@ from tests.learning import ALONE, load_trainee
 from tests.ranks import checkpoint_lines, launch_on, rank_process, started
 from tests.tiny import make_model
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 
 # Uneven on purpose: an odd number of episodes, a step with one useful pair, and one with none.
 REWARDS = [(1, 0, 0, 1, 0), (0, 1), (1, 0), (1, 1), (0, 0), (1, 1), (0, 1, 1), (1, 0, 1, 1)]

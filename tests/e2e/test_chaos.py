@@ -4,7 +4,11 @@ import sys
 
 import pytest
 
-pytestmark = [pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap"), pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap"),
+    pytest.mark.timeout(900),
+    pytest.mark.heavy,
+]
 
 
 def chaos(folder, *options):

@@ -3,9 +3,12 @@
 import json
 
 import psutil
+import pytest
 
 from tests.e2e.watching import assert_all_gone, assert_trained_once, child, read_to_step
 from tests.harness import cli, json_lines
+
+pytestmark = pytest.mark.heavy
 
 
 def test_mixture_learns_on_two_ranks_through_kills(tmp_path, tiny_run, tiny_mixture, start):

@@ -19,6 +19,8 @@ from tests.infra.containers import Network
 from tests.infra.kubelet import Cluster
 from tests.infra.tools import INFRA, add_option, render_kustomization
 
+pytestmark = pytest.mark.heavy
+
 STEPS = 5
 TINY_RUN = {
     **{"model.name": "/tiny", "tasks.file": "tasks.jsonl", "kafka.ca_file": "ca.pem", "kafka.task_partitions": 4},

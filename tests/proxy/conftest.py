@@ -19,10 +19,16 @@ ENDS = {
 
 
 @pytest.fixture(scope="session")
-def templates(tmp_path_factory):
-    """By name, a real chat template on SmolLM2's tokenizer, as ours and as `transformers` has it."""
-    wheel, smol = tmp_path_factory.mktemp("trl"), fetch_model(Config().model.name)
+def template_files(tmp_path_factory):
+    wheel = tmp_path_factory.mktemp("trl")
     subprocess.run(["uv", "pip", "install", "--no-deps", "--no-compile", "--target", wheel, "trl==1.20.0"], check=True)
+    return wheel / "trl" / "chat_templates"
+
+
+@pytest.fixture(scope="module")  # All the tokenizers take 700 MB.
+def templates(tmp_path_factory, template_files):
+    """By name, a real chat template on SmolLM2's tokenizer, as ours and as `transformers` has it."""
+    smol = fetch_model(Config().model.name)
 
     @functools.cache
     def load(name):
@@ -34,7 +40,7 @@ def templates(tmp_path_factory):
         reference.add_special_tokens({"eos_token": ends[0]})
         reference.add_tokens(ends, special_tokens=True)
         reference.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
-        reference.chat_template = (wheel / "trl" / "chat_templates" / f"{name}.jinja").read_text()
+        reference.chat_template = (template_files / f"{name}.jinja").read_text()
         reference.save_pretrained(folder)
         config = {"vocab_size": len(reference), "max_position_embeddings": 8192}
         (folder / "config.json").write_text(
