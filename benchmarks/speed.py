@@ -17,8 +17,8 @@ from benchmarks.rig import finished_run
 from swe_events.config import load_config
 from swe_events.events import Step
 from swe_events.logs import silence_logs
+from swe_events.models.building import empty_model
 from swe_events.models.hub import fetch_model
-from swe_events.models.policy import empty_model
 from swe_events.trainer.sharded_policy import decoder_layers
 
 ESSAYS = ["sorting", "hashing", "parsing", "caching", "threads", "testing", "logging", "sockets"]

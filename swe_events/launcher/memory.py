@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from swe_events.config import Config
 from swe_events.config.section import Slot
-from swe_events.models.policy import empty_model, loading
+from swe_events.models.building import empty_model, loading
 from swe_events.trainer.sharded_policy import decoder_layers
 
 _PROCESS_BYTES = 1_500_000_000

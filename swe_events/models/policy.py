@@ -4,35 +4,25 @@ Tree attention (`tree_attention.py`) computes a prefix that several sequences sh
 same model with the attention that `transformers` gives it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from swe_events.errors import RunError, one_line
 from swe_events.models.attention import IMPLEMENTATION, run_layers
-from swe_events.models.experts import expert_shape
+from swe_events.models.building import load_model
 from swe_events.models.head import head_logits, measure_head
 from swe_events.models.precision import fuse_activations
 from swe_events.models.prefix_tree import ChunkedTree, PrefixTree, TokenSequence
 from swe_events.models.routers import Routers
-from swe_events.models.slices import Slice, published_slices, read_slices
 from swe_events.models.tree_attention import TreeAttention
 
 
 def load_policy(folder: Path, device: str = "cpu") -> PreTrainedModel:
     """Load a model for tree attention. Its parameters are fp32, whatever dtype the folder stores them in."""
-    with loading(folder):
-        model = empty_model(folder)
-        allocate(model, choose_device(device))
-        slices = published_slices(model)
-        for name, values in read_all(folder, slices).items():
-            part = slices[name]
-            part.tensor.data.view(-1)[part.start : part.stop] = values
+    model = load_model(folder, choose_device(device))
     switch_to_tree_attention(model)
     return model
 
@@ -42,53 +32,6 @@ def choose_device(device: str) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return torch.device(device)
-
-
-@contextmanager
-def loading(folder: Path) -> Iterator[None]:
-    """Turn any error in the block into a `RunError` that names the model's folder."""
-    try:
-        yield
-    except Exception as error:
-        raise RunError(f"cannot load the model in {folder} ({one_line(error)})") from error
-
-
-def empty_model(folder: Path) -> PreTrainedModel:
-    """Build the model with its parameters on the meta device. Buffers are real, as the model may compute them."""
-
-    def without_memory(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
-
-    config = AutoConfig.from_pretrained(folder)
-    with nn.modules.module.register_module_parameter_registration_hook(without_memory):  # type: ignore[arg-type]
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if (folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
-    if expert_shape(config.to_dict()) and not Routers(model).layers:
-        raise RunError("its routers are unknown to us; use a release of transformers that pyproject.toml allows")
-    model.eval()
-    return model
-
-
-def allocate(module: nn.Module, device: torch.device) -> None:
-    """Give meta parameters uninitialised memory on `device`, and move the buffers there.
-
-    Unlike `to_empty`, this keeps tied parameters tied, and keeps the buffers' values.
-    """
-    for parameter in module.parameters():
-        if parameter.is_meta:
-            torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty_like(parameter, device=device)))
-    for buffer in module.buffers():
-        buffer.data = buffer.data.to(device)
-
-
-def read_all(folder: Path, slices: dict[str, Slice]) -> dict[str, Tensor]:
-    """Like `read_slices`, but raises `RunError` if the folder lacks any of the tensors."""
-    found = read_slices(folder, slices)
-    missing = [name for name in slices if name not in found]
-    if missing:
-        raise RunError(f"its files lack {len(missing)} tensors, such as {missing[0]}")
-    return found
 
 
 def context_length(model: PreTrainedModel) -> int:

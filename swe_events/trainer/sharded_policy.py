@@ -20,9 +20,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swe_events.config import Config
 from swe_events.errors import RunError
+from swe_events.models.building import allocate, empty_model, loading, read_all
 from swe_events.models.dtensors import first_element, gathered, local
 from swe_events.models.packed_format import packed_specs
-from swe_events.models.policy import allocate, empty_model, loading, read_all, switch_to_tree_attention
+from swe_events.models.policy import switch_to_tree_attention
 from swe_events.models.routers import Routers
 from swe_events.models.slices import DTYPE_NAMES, as_tensor, published_slices
 from swe_events.trainer.distributed import Ranks
