@@ -1,11 +1,21 @@
 """A model small enough to train in seconds, and tasks it can learn: `f` returns its argument, `g` returns 2."""
 
+import copy
 import json
 import random
+from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DeepseekV3Config,
+    PreTrainedTokenizerFast,
+)
+
+from tests.families import CURRENT_FAMILIES, rewrite_as_published
 
 ANSWERS = [" x", " 1", " 2", " 3"]
 # " f" and "g" also spell " fg", which the tokenizer would merge.
@@ -39,25 +49,46 @@ def make_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token="<unk>", eos_token="<eos>")
 
 
+def _random_model(family, options):
+    shape = SIZES | {"num_hidden_layers": 2, "tie_word_embeddings": True, "eos_token_id": 1, "bos_token_id": None}
+    shape |= {"max_position_embeddings": 2048, "vocab_size": len(WORDS), "initializer_range": 0.1}
+    if family not in CURRENT_FAMILIES:
+        shape |= MIXTURES[family] | {"num_experts_per_tok": 2} if family in MIXTURES else {}
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | options))
+    current = copy.deepcopy(CURRENT_FAMILIES[family])  # A config edits the dicts that it is given.
+    shape |= {"pad_token_id": None} | current.text | options
+    if family == "gemma4":
+        shape |= {"vocab_size_per_layer_input": shape["vocab_size"], "pad_token_id": 0}
+    if current.wrapper is None:
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(current.built_as or family, **shape))
+    tied = shape["tie_word_embeddings"]
+    config = AutoConfig.for_model(family, text_config=shape, tie_word_embeddings=tied, **current.wrapper)
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def load_stock(folder, dtype=torch.float32):
+    """The model in a folder as `transformers` alone loads it, with its vision tower if it has one."""
+    config = json.loads(Path(folder, "config.json").read_text())
+    if config["model_type"] == "kimi_k2":  # Its own code is DeepSeek-V3's, and `transformers` lacks the name.
+        del config["model_type"]
+        return AutoModelForCausalLM.from_pretrained(folder, config=DeepseekV3Config(**config), dtype=dtype)
+    auto = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=dtype)
+
+
 def make_model(folder, seed=0, warm_up_steps=120, family="llama", **options):
-    """Warmed up to answer with one right and two wrong expressions, so that a third of its answers pass."""
+    """Warmed up to answer with one right and two wrong expressions, so that a third of its answers pass.
+
+    `options` go to the text model's config.
+    """
     torch.manual_seed(seed)
     rng, tokenizer = random.Random(seed), make_tokenizer()
-    shape = SIZES | {"num_hidden_layers": 2, "tie_word_embeddings": True, "eos_token_id": 1}
-    shape |= {"max_position_embeddings": 2048}
-    shape |= MIXTURES[family] | {"num_experts_per_tok": 2} if family in MIXTURES else {}
-    config = AutoConfig.for_model(
-        family,
-        vocab_size=len(WORDS),
-        initializer_range=0.1,
-        bos_token_id=None,
-        **shape | options,
-    )
-    model = AutoModelForCausalLM.from_config(config)
+    model = _random_model(family, options)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.05)
-    optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
+    # A sparse indexer gets no gradient, and its choices jump as its inputs move, so it needs smaller steps.
+    optimiser = torch.optim.Adam(model.parameters(), lr=4e-3 if hasattr(model.config, "index_topk") else 1e-2)
     for _ in range(warm_up_steps):
         texts = [
             prompt(function, "".join(rng.choices("abcde", k=2))) + answer + "\n"
@@ -68,7 +99,10 @@ def make_model(folder, seed=0, warm_up_steps=120, family="llama", **options):
         model(ids, labels=ids).loss.backward()
         optimiser.step()
         optimiser.zero_grad()
-    model.to(torch.bfloat16).save_pretrained(folder)
+    current = CURRENT_FAMILIES.get(family)
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not (current and current.stacks_experts))
+    if current:
+        rewrite_as_published(Path(folder), current)
     tokenizer.save_pretrained(folder)
     return folder
 
