@@ -56,7 +56,7 @@ def test_rank_patch_turns_a_ranks_old_parameters_into_its_new(tmp_path_factory, 
                 each.reshape(-1)[start + (np.arange(count) if positions is None else positions)] = values
                 append_write(file, Write(name, "BF16", start, positions, values))
             end_patch(file)
-    layout = RankLayout(SPECS, "mixtral", key_value_heads=1, rank=1, ranks=2)
+    layout = RankLayout(SPECS, key_value_heads=1, rank=1, ranks=2)
     write_rank_patch([folder / "1", folder / "2"], {name: layout.parameter(name) for name in held}, folder / "rank")
     for write in read_patch(folder / "rank"):
         held[write.tensor][write.start + write.positions] = write.values
@@ -65,4 +65,4 @@ def test_rank_patch_turns_a_ranks_old_parameters_into_its_new(tmp_path_factory, 
 
 @pytest.mark.parametrize("name", ["a.rotary_emb.cos_sin_cache", "b.qkv_proj.weight", "x.experts.w2_weight"])
 def test_parameter_that_is_not_made_of_published_weights_has_no_layout(name):
-    assert RankLayout(SPECS, "mixtral", 1).parameter(name) is None
+    assert RankLayout(SPECS, 1).parameter(name) is None

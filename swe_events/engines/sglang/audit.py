@@ -65,9 +65,7 @@ def _layout(
         return {name: Parameter([Block.whole(spec)]) for name, spec in published.items() if name in rank.by_name}
     config = read_config(model.folder)
     heads = config.get("num_key_value_heads") or config.get("num_attention_heads", 1)
-    layout = RankLayout(
-        published, config["model_type"], heads, rank.tp_rank, rank.tp_size, server_info.expert_parallel_size
-    )
+    layout = RankLayout(published, heads, rank.tp_rank, rank.tp_size, server_info.expert_parallel_size)
     return {name: parameter for name in rank.by_name if (parameter := layout.parameter(name))}
 
 

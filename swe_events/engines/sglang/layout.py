@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from swe_events.models.families import family_of
 from swe_events.weights.tensors import TensorSpec
 
 _VOCABULARY_MULTIPLE = 64
@@ -60,7 +59,6 @@ class RankLayout:
     """SGLang's fusing and sharding rules, for one tensor-parallel rank out of `ranks`."""
 
     published: Mapping[str, TensorSpec]
-    model_type: str
     key_value_heads: int
     rank: int = 0
     ranks: int = 1
@@ -140,8 +138,8 @@ class RankLayout:
                 ]
                 for number in range(count)
             ]
-        family = family_of(self.model_type)
-        names = family.expert_matrices if family else ()
+        is_numbered = f"{prefix}.experts.0.w1.weight" in self.published
+        names = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
         count = self.published[f"{prefix}.gate.weight"].shape[0]
         return [[self._block(f"{prefix}.experts.{number}.{name}.weight") for name in names] for number in range(count)]
 
