@@ -9,6 +9,7 @@ from typing import Any
 
 from swe_events.errors import RunError, one_line
 from swe_events.events.task import Task
+from swe_events.models.context import context_length, text_config
 from swe_events.models.hub import read_config
 
 _PLAIN_TEMPLATE = (
@@ -41,12 +42,9 @@ class Tokenizer:
             self._tokenizer = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
             raise RunError(f"cannot load a tokenizer from {folder} ({one_line(error)})") from error
-        config = read_config(folder)
-        config = config.get("text_config", config)
-        self.vocab_size: int = config["vocab_size"]
-        window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-        limits = [config.get("max_position_embeddings"), window]
-        self.context_length: int = min((limit for limit in limits if limit), default=2048)
+        config = _config_with_defaults(folder)
+        self.vocab_size: int = text_config(config)["vocab_size"]
+        self.context_length = context_length(config)
         generation_path = folder / "generation_config.json"
         generation_config = json.loads(generation_path.read_bytes()) if generation_path.exists() else config
         self._eos_ids = generation_config.get("eos_token_id")
@@ -102,3 +100,16 @@ class Tokenizer:
         if not self._tokenizer.chat_template:
             return self.encode("\n\n".join(message["content"] for message in messages) + "\n")
         return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+
+def _config_with_defaults(folder: Path) -> dict[str, Any]:
+    """The folder's config, with the defaults of its model type. Gemma 3's files, for one, leave out the context."""
+    from transformers import CONFIG_MAPPING
+
+    config = read_config(folder)
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return config
+    try:
+        return dict(CONFIG_MAPPING[config["model_type"]].from_dict(config).to_dict())
+    except Exception as error:  # Each config class has checks of its own.
+        raise RunError(f"{folder / 'config.json'} is not a valid model config ({one_line(error)})") from error
