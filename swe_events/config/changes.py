@@ -9,6 +9,8 @@ _AFFECT_TRAINING = (
     *("trainer.", "length_penalty.", "weights."),
 )
 """Prefixes of the config keys that are recorded in the event log."""
+_NEVER_RECORDED = ("agent.env", "model.trust_remote_code")
+"""The first may hold secrets. The second is for whoever reads the log to decide."""
 _FIXED = (
     *("name", "seed", "store.url", "model.name", "model.dtype", "model.quantization"),
     *("trainer.optimizer", "trainer.quantization_aware", "sft.steps"),
@@ -17,9 +19,9 @@ _FIXED = (
 
 
 def training_settings(config: Config) -> Settings:
-    """The settings that affect training, to record in the log. Omits `agent.env`, which may hold secrets."""
+    """The settings that affect training, to record in the log."""
     settings = to_settings(config).items()
-    return {key: value for key, value in settings if key.startswith(_AFFECT_TRAINING) and key != "agent.env"}
+    return {key: value for key, value in settings if key.startswith(_AFFECT_TRAINING) and key not in _NEVER_RECORDED}
 
 
 def changes_on_resume(before: Settings, after: Settings) -> list[str]:

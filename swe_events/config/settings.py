@@ -42,6 +42,8 @@ class ModelConfig(Section):
     """Publish the layers' matrices in this format. Other tensors stay in `dtype`."""
     device: Device = "auto"
     """Where the trainer and the local engine compute. `auto` takes a CUDA GPU if there is one."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model, if `transformers` lacks its model or tokenizer. No sandbox."""
 
     @model_validator(mode="after")
     def _products_see_exact_weights(self) -> Self:

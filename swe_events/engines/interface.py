@@ -47,6 +47,8 @@ class StagedModel(NamedTuple):
     version: int
     folder: Path
     weights: Weights
+    unused: frozenset[str] = frozenset()
+    """The tensors that the text model does not read, and so that the engine need not hold."""
 
 
 class WeightUpdater(Protocol):

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from random import shuffle
 
@@ -292,7 +293,8 @@ async def open_engine_pool(
     `model_folder` needs only the model's config and tokenizer. With a `transport`, the pool has one engine, reached
     through that transport.
     """
-    tokenizer = await anyio.to_thread.run_sync(Tokenizer, model_folder)
+    load_tokenizer = partial(Tokenizer, model_folder, trust_remote_code=config.model.trust_remote_code)
+    tokenizer = await anyio.to_thread.run_sync(load_tokenizer)
     experts = expert_shape(read_config(model_folder))
     async with (
         cluster_client(config.engine.timeout_s, admin=False, transport=transport) as http,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from swe_events.models.slices import TORCH_DTYPES, as_tensor
+from swe_events.models.stored import FLOAT_DTYPES, as_tensor
 from swe_events.weights.patch import Write
 from swe_events.weights.tensors import BadWeights
 
@@ -40,7 +40,7 @@ def stage(write: Write, parameter: Tensor | None, within: range | None = None) -
     several experts' matrices. By default, it is the whole parameter.
     """
     span = within or range(0 if parameter is None else parameter.numel())
-    if parameter is None or not parameter.is_contiguous() or write.dtype not in TORCH_DTYPES or write.stop > len(span):
+    if parameter is None or not parameter.is_contiguous() or write.dtype not in FLOAT_DTYPES or write.stop > len(span):
         raise BadWeights(f"{write.tensor} ({write.dtype}) does not fit this model")
     values = as_tensor(write.values, write.dtype)
     if write.positions is None:

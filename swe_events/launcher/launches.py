@@ -117,6 +117,8 @@ def sglang(name: str, config: Config, model: Path, url: str, slots: Sequence[Slo
     flags += [f"--sampling-mask-max-tokens={max(_SGLANG_KEEP_SET_CAP, 2 * config.sampling.top_k)}"]
     if expert_shape(read_config(model)):
         flags += ["--enable-return-routed-experts", "--disable-shared-experts-fusion"]
+    if config.model.trust_remote_code:
+        flags += ["--trust-remote-code"]
     environment = (
         {"SGLANG_ADMIN_API_KEY": admin_key(), "SGLANG_HOST_IP": "127.0.0.1"} | _LOOPBACK_ONLY | _visible_devices(slots)
     )

@@ -26,7 +26,7 @@ from swe_events.launcher.devices import check_devices
 from swe_events.launcher.origin import Origin
 from swe_events.launcher.preparation import needs_tasks, prepare
 from swe_events.launcher.supervisor import Supervisor, live_config, supervise
-from swe_events.models.hub import check_model, fetch_model
+from swe_events.models.hub import check_model, fetch_model, read_config
 from swe_events.monitoring.address import listen_for_browsers, page_url
 from swe_events.monitoring.sinks import sinks_named_in
 from swe_events.rl.objective import Objective
@@ -115,9 +115,9 @@ async def _train(
     served: dict[str, int | None] = {}
     async with bus.read("status", from_end=True) as statuses:
         services.start(launches.trainer(config, folder))
-        # Start SGLang on the trainer's quantised weights, since it builds its layers for the format it first loads.
-        if config.model.quantization and config.devices.engines:
-            model = folder.scratch / "quantised"
+        # SGLang builds its layers for the format it first loads. If the run publishes another, start it on a version.
+        if config.devices.engines and (config.model.quantization or read_config(model).get("quantization_config")):
+            model = folder.scratch / "published"
             await wait_for_first_version(bus.store)
             await anyio.to_thread.run_sync(write_version, bus.store, read_manifest(bus.store).version, model)
         services.start(*launches.engines(config, folder, model))

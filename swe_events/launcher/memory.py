@@ -30,7 +30,7 @@ class MemoryEstimate(NamedTuple):
 def estimate_memory(config: Config, model_folder: Path) -> list[MemoryEstimate]:
     """Estimate the memory of each engine in the `devices` config section, and of the trainer if it is listed there."""
     with loading(model_folder):
-        model = empty_model(model_folder)
+        model = empty_model(model_folder, trust_remote_code=config.model.trust_remote_code)
     needs = [
         MemoryEstimate(f"engine {number}", slots, _engine_bytes(config, model, slots))
         for number, slots in enumerate(config.devices.engines)
@@ -66,7 +66,7 @@ def _rank_bytes(config: Config, model: PreTrainedModel) -> int:
     gathered = (element_bytes + 4) * (model.num_parameters() - sum(sizes) + 2 * max(sizes, default=0))
     activations = _activation_bytes(config, model, element_bytes)
     # Each token's logits (top-k or the whole vocabulary) with their ids and gradients.
-    kept_ids = config.sampling.top_k if trainer.replay_keep_sets else model.config.vocab_size
+    kept_ids = config.sampling.top_k if trainer.replay_keep_sets else model.config.get_text_config().vocab_size
     logits = 40 * kept_ids * trainer.micro_batch_tokens
     return int(_PROCESS_BYTES + sharded + gathered + activations + logits)
 
@@ -74,7 +74,7 @@ def _rank_bytes(config: Config, model: PreTrainedModel) -> int:
 def _activation_bytes(config: Config, model: PreTrainedModel, element_bytes: int) -> int:
     """Bytes that a rank keeps for the backward pass over one context, which may span many micro-batches."""
     trainer = config.trainer
-    shape = model.config
+    shape = model.config.get_text_config()
     context = max(trainer.micro_batch_tokens, config.agent.context_tokens or 0)
     if trainer.activation_checkpointing:  # Every layer's input, and one layer's activations for one micro-batch.
         vectors = shape.num_hidden_layers * context + _ACTIVATIONS_PER_LAYER * trainer.micro_batch_tokens
@@ -86,7 +86,7 @@ def _activation_bytes(config: Config, model: PreTrainedModel, element_bytes: int
 
 def _kv_elements(model: PreTrainedModel) -> int:
     """The elements in one token's keys and values, over all layers."""
-    shape = model.config
+    shape = model.config.get_text_config()
     head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
     kv_heads = getattr(shape, "num_key_value_heads", shape.num_attention_heads)
     return int(2 * shape.num_hidden_layers * kv_heads * head_size)

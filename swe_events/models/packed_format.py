@@ -59,6 +59,11 @@ def packed_specs(name: str, shape: tuple[int, ...]) -> list[TensorSpec]:
     ]
 
 
+def unpacked_shape(codes: TensorSpec) -> tuple[int, ...]:
+    """The shape of the matrix that has these 4-bit codes, two to a byte."""
+    return (*codes.shape[:-1], 2 * codes.shape[-1])
+
+
 def packed_tensors(names: Collection[str]) -> Mapping[str, str]:
     """Map each tensor name that is part of a packed matrix to the name of that matrix."""
     matrices = [name for name in names if name + GLOBAL_SCALE in names]

@@ -20,9 +20,9 @@ from swe_events.models.routers import Routers
 from swe_events.models.tree_attention import TreeAttention
 
 
-def load_policy(folder: Path, device: str = "cpu") -> PreTrainedModel:
+def load_policy(folder: Path, device: str = "cpu", *, trust_remote_code: bool = False) -> PreTrainedModel:
     """Load a model for tree attention. Its parameters are fp32, whatever dtype the folder stores them in."""
-    model = load_model(folder, choose_device(device))
+    model = load_model(folder, choose_device(device), trust_remote_code=trust_remote_code)
     switch_to_tree_attention(model)
     return model
 

@@ -1,135 +1,319 @@
-"""Maps published tensors, which are named and shaped as in the model's Hugging Face files, to the model's parameters.
+"""Where each published tensor, which is named and shaped as in the model's files, lies in the model's parameters.
 
-`transformers` stacks a layer's experts into one parameter, but the files, and SGLang's loader, keep each matrix
-separate. Every published tensor is a contiguous slice of one of the model's tensors.
+`transformers` converts tensors as it loads them: it renames them, stacks a layer's experts, and fuses, splits,
+transposes or interleaves matrices. To find where the elements end up, we run its conversions on probes: tensors that
+hold their own positions in place of values.
 """
 
-import itertools
+import copy
 import math
-import re
-import warnings
 from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
-from swe_events.errors import RunError
-from swe_events.models.dtensors import first_element
-from swe_events.models.nvfp4 import Blocks, dequantise
-from swe_events.models.packed_format import BLOCK, BLOCK_SCALES, GLOBAL_SCALE, packed_specs
-from swe_events.weights.tensor_file import map_tensors
-from swe_events.weights.tensors import BadWeights, Bits, TensorSpec
+from swe_events.errors import one_line
+from swe_events.models.dtensors import first_element, local
+from swe_events.models.stored import Shape
+from swe_events.weights.tensors import CHUNK_ELEMENTS, BadWeights
 
-TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-_ANY_DTYPE = TORCH_DTYPES | {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
+_FILE_SHAPES = "swe_events_file_shapes"
+
+
+class Axis(NamedTuple):
+    """One axis of a slice: its length, and how far one step along it moves in each of the two flattened tensors."""
+
+    size: int
+    published_stride: int
+    stride: int
 
 
 class Slice(NamedTuple):
-    """Where one published tensor lies in the model: elements `start` to `stop` of the flattened `tensor`."""
+    """Some elements of a published tensor, and where they lie in one of the model's tensors. Both are flattened."""
 
-    shape: tuple[int, ...]
     tensor: Tensor
     """A parameter, or a buffer that is saved in the model's files."""
     start: int
-    tensor_names: list[str]
-    """The names of `tensor` in the model's state dict. A tied parameter has several."""
+    published_start: int
+    axes: tuple[Axis, ...]
+    """In the order of the published tensor's elements, outermost first."""
 
     @property
-    def stop(self) -> int:
-        return self.start + math.prod(self.shape)
+    def size(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
 
-    def on_this_rank(self) -> slice:
-        """The part of this rank's flattened shard of `tensor` that the published tensor covers."""
+    @property
+    def is_contiguous(self) -> bool:
+        return self.axes == (Axis(self.size, 1, 1),)
+
+    def in_model(self, whole: Tensor) -> Tensor:
+        """A view of these elements in `whole`, which holds all of `tensor`."""
+        sizes, _, strides = zip(*self.axes, strict=True)
+        return whole.view(-1)[self.start :].as_strided(sizes, strides)
+
+    def in_published(self, whole: Tensor) -> Tensor:
+        """A view of these elements in the whole published tensor."""
+        sizes, strides, _ = zip(*self.axes, strict=True)
+        return whole.view(-1)[self.published_start :].as_strided(sizes, strides)
+
+    def locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of these positions in the published tensor are in the slice, as a mask, and where those lie."""
+        rest = positions - self.published_start
+        inside = rest >= 0
+        located = torch.full_like(rest, self.start)
+        for axis in self.axes:
+            index = rest // axis.published_stride
+            inside &= index < axis.size
+            located += index * axis.stride
+            rest -= index * axis.published_stride
+        inside &= rest == 0
+        return inside, located[inside]
+
+    def on_this_rank(self, start: int, stop: int) -> range:
+        """Bounds, in this rank's shard of `tensor`, on where elements `start` to `stop` of the published tensor lie.
+
+        They are exact if the slice is contiguous.
+        """
+        outer, *inner = self.axes
+        first = max(0, (start - self.published_start) // outer.published_stride)
+        last = min(outer.size - 1, (stop - 1 - self.published_start) // outer.published_stride)
+        if first > last:
+            return range(0)
+        origin = self.start - first_element(self.tensor)
+        reach = 1 + sum((axis.size - 1) * axis.stride for axis in inner)
+        end = min(local(self.tensor).numel(), origin + last * outer.stride + reach)
+        return range(max(0, origin + first * outer.stride), max(0, end))
+
+    def write(self, start: int, values: Tensor, dtype: torch.dtype) -> None:
+        """Write this rank's part of `values`, rounded to `dtype`. They begin at published element `start`."""
+        shard = local(self.tensor).view(-1)
         first = first_element(self.tensor)
-        return slice(max(0, self.start - first), max(0, self.stop - first))
+        if self.is_contiguous:
+            span = self.on_this_rank(start, start + len(values))
+            skipped = first + span.start - self.start + self.published_start - start
+            shard[span.start : span.start + len(span)] = values[skipped : skipped + len(span)].to(dtype)
+            return
+        for offset in range(0, len(values), CHUNK_ELEMENTS):
+            chunk = values[offset : offset + CHUNK_ELEMENTS]
+            if self.on_this_rank(start + offset, start + offset + len(chunk)):
+                inside, located = self.locate(start + offset + torch.arange(len(chunk)))
+                is_own = (located >= first) & (located < first + len(shard))
+                shard[located[is_own] - first] = chunk[inside][is_own].to(dtype).to(shard)
 
 
-def published_slices(model: PreTrainedModel) -> dict[str, Slice]:
-    """The slice of each published tensor, by its published name."""
-    names = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names[tensor].append(name)
-    slices: dict[str, Slice] = {}
-    # Handle one layer at a time, grouping tensors by the layer number in their names.
-    for _, layer in itertools.groupby(names, lambda tensor: re.findall(r"\.\d+\.", names[tensor][0])[:1]):
-        slices |= _slices_of(model, {tensor: names[tensor] for tensor in layer})
-    return slices
+class PublishedTensor(NamedTuple):
+    """A tensor of the model's files, as slices of the model's own tensors. Any elements in no slice are padding."""
+
+    shape: Shape
+    slices: list[Slice]
+    copy_of: str | None = None
+    """If the files hold a tied parameter twice, the name of the first copy."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_one_range(self) -> bool:
+        """Whether it is consecutive elements of one tensor, as most are."""
+        return self.slices[0].axes == (Axis(self.size, 1, 1),)
+
+    @property
+    def is_whole_tensor(self) -> bool:
+        """Whether it is one of the model's tensors, under another name at most."""
+        return self.is_one_range and self.shape == self.slices[0].tensor.shape
+
+    def values(self, wholes: Mapping[Tensor, Tensor]) -> Tensor:
+        """Its values, flat, given those of the whole model tensors that it lies in. May be a view of one of them."""
+        first = self.slices[0]
+        if self.is_one_range:
+            return first.in_model(wholes[first.tensor])
+        values = wholes[first.tensor].new_zeros(self.size)
+        for part in self.slices:
+            part.in_published(values).copy_(part.in_model(wholes[part.tensor]))
+        return values
 
 
-def read_slices(folder: Path, slices: dict[str, Slice]) -> dict[str, Tensor]:
-    """Read each tensor in `slices` that the folder has, flattened and memory-mapped. NVFP4 tensors are dequantised."""
-    stored = map_folder(folder)
-    found = {}
-    for name, part in slices.items():
-        if name + GLOBAL_SCALE in stored:
-            found[name] = _unpacked(name, part, stored)
-            continue
-        # Try other names too: a file may omit the "model." prefix, use a tied weight's other name, or stack experts.
-        separate = [(alias, part.shape, 0) for alias in (name, name.partition(".")[2])]
-        whole = [(alias, part.tensor.shape, part.start) for alias in part.tensor_names]
-        match = next((candidate for candidate in separate + whole if candidate[0] in stored), None)
-        if match:
-            stored_name, shape, start = match
-            spec, bits = stored[stored_name]
-            if spec.shape != shape or spec.dtype not in TORCH_DTYPES:
-                raise BadWeights(f"{spec.name} in {folder} is {spec.dtype} {spec.shape}, which does not fit this model")
-            found[name] = as_tensor(bits, spec.dtype)[start : start + math.prod(part.shape)]
-    return found
+def remember_files(model: PreTrainedModel, shapes: Mapping[str, Shape]) -> None:
+    """Record the names and shapes in the model's files, for `published_slices`."""
+    setattr(model, _FILE_SHAPES, dict(shapes))
 
 
-def map_folder(folder: Path) -> dict[str, tuple[TensorSpec, Bits]]:
-    """Memory-map every tensor in a folder's safetensors files, by name."""
-    files = (map_tensors(path) for path in sorted(folder.glob("*.safetensors")))
-    return {spec.name: (spec, bits) for tensors in files for spec, bits in tensors.items()}
+def published_slices(model: PreTrainedModel, shapes: Mapping[str, Shape] | None = None) -> dict[str, PublishedTensor]:
+    """Place the tensors with these names and `shapes` in the model, as `from_pretrained` would. Omits any it ignores.
 
-
-def read_packed(matrix: str, bits: Mapping[str, Bits]) -> tuple[Blocks, float]:
-    """An NVFP4 matrix's blocks and its global scale, from the bytes of its three tensors."""
-    codes = as_tensor(bits[matrix], "U8")
-    scales = as_tensor(bits[matrix + BLOCK_SCALES], "U8")
-    return Blocks(codes.view(-1, BLOCK // 2), scales), as_tensor(bits[matrix + GLOBAL_SCALE], "F32").item()
-
-
-def _unpacked(name: str, part: Slice, stored: Mapping[str, tuple[TensorSpec, Bits]]) -> Tensor:
-    expected = packed_specs(name, part.shape)
-    if any(spec.name not in stored or stored[spec.name][0] != spec for spec in expected):
-        raise BadWeights(f"{name} is packed, but not as NVFP4 of the shape {part.shape}, which this model needs")
-    bits = {spec.name: stored[spec.name][1] for spec in expected}
-    return dequantise(*read_packed(name, bits)).view(-1)
-
-
-def as_tensor(bits: Bits, dtype: str) -> Tensor:
-    """View raw bits as a tensor of a safetensors dtype, without copying."""
-    with warnings.catch_warnings(action="ignore"):  # torch warns of read-only memory, which we only read.
-        return torch.from_numpy(bits).view(_ANY_DTYPE[dtype])
-
-
-def _slices_of(model: PreTrainedModel, names: dict[Tensor, list[str]]) -> dict[str, Slice]:
-    """Find the published slices of some of the model's tensors.
-
-    Each tensor is replaced by a probe with one integer for each row: (tensor's index << 40) + row's index. After
-    `transformers` has converted the probes as it would for saving, the integers show where each tensor came from.
+    By default they are those of the model's files, or for a model without files, those that it would be saved as.
     """
-    tensors = list(names)
-    probes = {}
-    for number, tensor in enumerate(tensors):
-        rows = (*tensor.shape[:-1], 1) if tensor.dim() > 1 else tensor.shape
-        probes[names[tensor][0]] = (number << 40) + torch.arange(math.prod(rows)).view(rows)
-    slices = {}
-    for name, rows_taken in revert_weight_conversion(model, probes).items():
-        first = int(rows_taken.flatten()[0])
-        tensor = tensors[first >> 40]
-        first_row = first % (1 << 40)
-        width = tensor.shape[-1] if tensor.dim() > 1 else 1
-        shape = (*rows_taken.shape[:-1], rows_taken.shape[-1] * width) if tensor.dim() else ()
-        in_order = torch.equal(rows_taken.flatten(), torch.arange(first, first + rows_taken.numel()))
-        if not in_order or (tensor.dim() > 1 and shape[-1] != width):
-            raise RunError(f"{type(model).__name__} is not supported: its files hold {name} in another order")
-        slices[name] = Slice(shape, tensor, first_row * width, names[tensor])
-    return slices
+    if shapes is None:
+        shapes = getattr(model, _FILE_SHAPES, None) or saved_shapes(model)
+    state = model.state_dict(keep_vars=True)
+    slices = defaultdict(list)
+    for target, converter, sources in _conversions(model, state, shapes):
+        source_shapes = {name: shapes[name] for name in sources}
+        if converter is None or all(isinstance(operation, Transpose) for operation in converter.operations):
+            found = _permuted(state[target], converter, source_shapes)
+        else:
+            found = _converted(model, state, target, converter, sources, source_shapes)
+        for name, part in found:
+            slices[name].append(part)
+    first_copies: dict[tuple[Tensor, int], str] = {}
+    published = {}
+    for name, parts in slices.items():
+        first = first_copies.setdefault((parts[0].tensor, parts[0].start), name)
+        published[name] = PublishedTensor(shapes[name], parts, None if first == name else first)
+    return published
+
+
+def saved_shapes(model: PreTrainedModel) -> dict[str, Shape]:
+    """The names and shapes that `save_pretrained` gives the tensors of a model that was not loaded from files."""
+    first_names = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    empty = {name: torch.empty(tensor.shape, device="meta") for tensor, name in first_names.items()}
+    return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, empty).items()}
+
+
+class _Conversion(NamedTuple):
+    """The tensors of the files that `transformers` converts together."""
+
+    target: str
+    """The name of the model's tensor that they become, or of the first if there are several."""
+    converter: WeightConverter | None
+    sources: dict[str, str | None]
+    """The tensors' names, each with the converter's pattern that it matched."""
+
+
+def _conversions(model: PreTrainedModel, state: dict[str, Tensor], shapes: Mapping[str, Shape]) -> list[_Conversion]:
+    """Group the tensors by the rules of `from_pretrained`, in the order of the model's own tensors."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found: dict[str, _Conversion] = {}
+    for name in sorted(shapes, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if target not in state and name in state:
+            target, pattern = rename_source_key(name, [], [], model.base_model_prefix, state)
+        if target in state:
+            conversion = found.setdefault(target, _Conversion(target, by_pattern[pattern] if pattern else None, {}))
+            if conversion.converter or not conversion.sources:  # Of two names for one tensor, the first is loaded.
+                conversion.sources[name] = pattern
+    return [found[target] for target in state if target in found]
+
+
+def _permuted(
+    tensor: Tensor, converter: WeightConverter | None, shapes: Mapping[str, Shape]
+) -> Iterator[tuple[str, Slice]]:
+    """The slice of a tensor that is only renamed or transposed. A probe of transposed experts would take gigabytes."""
+    name, shape = next(iter(shapes.items()))
+    view = torch.empty(shape, device="meta")
+    for operation in converter.operations if converter else ():
+        assert isinstance(operation, Transpose)
+        if not (operation.check_dims and view.shape == tensor.shape):
+            view = view.transpose(operation.dim0, operation.dim1)
+    if view.shape != tensor.shape:
+        raise BadWeights(f"{name} has the shape {shape}, which does not fit this model's {tuple(tensor.shape)}")
+    axes = map(Axis, view.shape, view.stride(), view.contiguous().stride())
+    yield name, Slice(tensor, 0, 0, _merged(sorted(axes, key=lambda axis: -axis.published_stride)))
+
+
+def _converted(
+    model: PreTrainedModel,
+    state: dict[str, Tensor],
+    target: str,
+    converter: WeightConverter,
+    sources: Mapping[str, str | None],
+    shapes: Mapping[str, Shape],
+) -> Iterator[tuple[str, Slice]]:
+    """The slices of the tensors that one converter joins, splits or reorders."""
+
+    def probed(width: int | None) -> list[tuple[str, Slice]]:
+        """Convert probes that have a number for each row of `width` elements, or for each element if that is None."""
+        running = copy.deepcopy(converter)
+        ranges = {}
+        total = 0
+        for name, shape in shapes.items():
+            probe_shape = (*shape[:-1], 1) if width else shape
+            ranges[name] = range(total, total + math.prod(probe_shape))
+            probe: Any = torch.arange(total, ranges[name].stop).view(probe_shape)
+            running.add_tensor(target, name, sources[name] or name, probe)
+            total = ranges[name].stop
+        # Some conversions ask the model for a parameter's shape, or cast to its dtype.
+        integers = SimpleNamespace(
+            get_parameter=lambda name: torch.empty(state[name].shape, dtype=torch.int64, device="meta")
+        )
+        found: list[tuple[str, Slice]] = []
+        for name, result in running.convert(target, model=integers, config=model.config).items():
+            probe = result[0] if isinstance(result, list) else result
+            tensor = state[name]
+            if probe.dtype != torch.int64 or (*probe.shape[:-1], probe.shape[-1] * (width or 1)) != tensor.shape:
+                raise ValueError(f"{name} would not get the shape {tuple(tensor.shape)}")
+            found += _slices_from_probe(tensor, probe.flatten(), ranges, width or 1)
+        return found
+
+    first = next(iter(shapes.values()))
+    # Most conversions move whole rows, and a probe of rows is thousands of times smaller.
+    if len(first) > 1 and all(shape[-1:] == first[-1:] == state[target].shape[-1:] for shape in shapes.values()):
+        with suppress(RuntimeError, ValueError):
+            yield from probed(first[-1])
+            return
+    try:
+        yield from probed(None)
+    except (RuntimeError, ValueError, KeyError, IndexError) as error:
+        raise BadWeights(
+            f"{next(iter(shapes))} and the {len(shapes) - 1} tensors that load with it do not fit this model's "
+            f"{target} ({one_line(error)})"
+        ) from error
+
+
+def _slices_from_probe(
+    tensor: Tensor, probe: Tensor, ranges: Mapping[str, range], width: int
+) -> Iterator[tuple[str, Slice]]:
+    """Read the slices off a converted probe. `ranges` has the numbers that each published tensor's probe held."""
+    places = torch.full((max(numbers.stop for numbers in ranges.values()),), -1)
+    places[probe] = torch.arange(len(probe))
+    if (places >= 0).sum() != len(probe):
+        raise ValueError("the conversion repeats elements")
+    for name, numbers in ranges.items():
+        own = places[numbers.start : numbers.stop]
+        taken = (own >= 0).nonzero()[:, 0]
+        if len(taken):
+            pairs = width * torch.stack([taken, own[taken]], 1)
+            published_start, start = pairs[0].tolist()
+            yield name, Slice(tensor, start, published_start, _merged([*_axes_of(pairs), Axis(width, 1, 1)]))
+
+
+def _axes_of(pairs: Tensor) -> list[Axis]:
+    """The axes that generate these pairs of positions, [elements, 2], which are sorted by the published position."""
+    axes: list[Axis] = []
+    while len(pairs) > 1:
+        steps = pairs.diff(dim=0)
+        turns = (steps != steps[0]).any(1).nonzero()
+        size = int(turns[0]) + 1 if len(turns) else len(pairs)
+        if len(pairs) % size or steps[0, 1] < 0 or (pairs.view(-1, size, 2).diff(dim=1) != steps[0]).any():
+            raise ValueError("the conversion moves elements in no regular pattern")
+        axes.insert(0, Axis(size, *steps[0].tolist()))
+        pairs = pairs[::size].contiguous()
+    return axes
+
+
+def _merged(axes: list[Axis]) -> tuple[Axis, ...]:
+    """The same elements with the fewest axes. A contiguous slice has one."""
+    merged: list[Axis] = []
+    for axis in (axis for axis in axes if axis.size != 1):
+        if merged and merged[-1][1:] == (axis.size * axis.published_stride, axis.size * axis.stride):
+            axis = axis._replace(size=merged.pop().size * axis.size)
+        merged.append(axis)
+    return tuple(merged) or (Axis(1, 1, 1),)

@@ -9,6 +9,7 @@ from typing import Any
 
 from swe_events.errors import RunError, one_line
 from swe_events.events.task import Task
+from swe_events.models.auto_classes import load_model_config, load_tokenizer
 from swe_events.models.context import context_length, text_config
 from swe_events.models.hub import read_config
 
@@ -35,13 +36,8 @@ def import_tokenizers_without_torch() -> None:
 class Tokenizer:
     """A model folder's Hugging Face tokenizer, with the model's vocabulary size, context length and end tokens."""
 
-    def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # Imported here because it takes seconds.
-
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        except Exception as error:
-            raise RunError(f"cannot load a tokenizer from {folder} ({one_line(error)})") from error
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+        self._tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code)
         config = _config_with_defaults(folder)
         self.vocab_size: int = text_config(config)["vocab_size"]
         self.context_length = context_length(config)
@@ -110,6 +106,6 @@ def _config_with_defaults(folder: Path) -> dict[str, Any]:
     if config.get("model_type") not in CONFIG_MAPPING:
         return config
     try:
-        return dict(CONFIG_MAPPING[config["model_type"]].from_dict(config).to_dict())
+        return dict(load_model_config(folder).to_dict())
     except Exception as error:  # Each config class has checks of its own.
         raise RunError(f"{folder / 'config.json'} is not a valid model config ({one_line(error)})") from error

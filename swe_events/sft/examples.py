@@ -39,10 +39,11 @@ async def read_examples(
     The kind of source is detected from its content. From tasks, up to `most` examples are made, each a scripted
     conversation that applies the task's solution. `say` is called with progress messages.
     """
-    tokenizer = Tokenizer(model)
+    trusted = config.model.trust_remote_code
+    tokenizer = Tokenizer(model, trust_remote_code=trusted)
     template = ChatTemplate(tokenizer)
     if (source / CONFIG_FILE).exists() or source.name == CONFIG_FILE:
-        examples = await anyio.to_thread.run_sync(_successful_episodes, source, tokenizer)
+        examples = await anyio.to_thread.run_sync(_successful_episodes, source, tokenizer, trusted)
     elif source.is_dir() or next(read_rows(source), Row("", {})).has("repository", "instance_id"):
         examples = await _demonstrations(source, template, config, most, say)
     else:
@@ -119,14 +120,14 @@ async def _demonstrations(
     return examples
 
 
-def _successful_episodes(run: Path, tokenizer: Tokenizer) -> list[Example]:
+def _successful_episodes(run: Path, tokenizer: Tokenizer, trust_remote_code: bool) -> list[Example]:
     """A run's distinct training episodes that passed.
 
     Their token ids are used without re-tokenising, so the model must have the same vocabulary as the run's.
     """
     with tempfile.TemporaryDirectory(prefix="swe-events-tokenizer-") as folder:
         write_companion_files(open_store(load_config(run)), Path(folder))
-        if Tokenizer(Path(folder)).vocabulary != tokenizer.vocabulary:
+        if Tokenizer(Path(folder), trust_remote_code=trust_remote_code).vocabulary != tokenizer.vocabulary:
             raise RunError(f"{run} was sampled with another tokenizer; give --model one of the run's own family")
     distinct: dict[tuple[int, ...], Example] = {}
     for episode in _passed(subscribe(run, Trajectory)):

@@ -21,9 +21,9 @@ from swe_events.events import Costs, KeepSets, Sampling, StepSettings, Trajector
 from swe_events.events.episodes import trajectory_id
 from swe_events.files import atomic_write
 from swe_events.models.dtensors import local
-from swe_events.models.hub import companion_files
+from swe_events.models.hub import weight_files
 from swe_events.models.precision import choose_compute_dtype
-from swe_events.models.slices import TORCH_DTYPES
+from swe_events.models.stored import TORCH_DTYPES
 from swe_events.rl.objective import Objective
 from swe_events.rl.schedule import step_settings
 from swe_events.sft.examples import Example
@@ -119,7 +119,7 @@ def fine_tune(
             saved_at = time.monotonic()
             if must_stop:
                 return None
-    _write_model(policy, companion_files(model, config.model.dtype), output)
+    _write_model(policy, output)
     checkpoints.remove()
     return losses
 
@@ -179,15 +179,15 @@ def _as_episode(example: Example, group: int) -> Episode:
 
 def _fingerprint(examples: Sequence[Example], model: Path, config: Config) -> str:
     """A hash of the examples, model and settings, so that a checkpoint of another job is never resumed."""
-    weight_files = [(file.resolve(), file.stat().st_mtime_ns) for file in sorted(model.glob("*.safetensors"))]
+    files = [(file.resolve(), file.stat().st_mtime_ns) for file in weight_files(model)]
     settings = [config.seed, config.sft, config.model.dtype, config.trainer.mixed_precision]
-    digest = xxhash.xxh3_64(repr([weight_files, settings]).encode())
+    digest = xxhash.xxh3_64(repr([files, settings]).encode())
     for segment in itertools.chain.from_iterable(examples):
         digest.update(np.array([segment.token_ids, segment.loss_mask]).tobytes())
     return digest.hexdigest()
 
 
-def _write_model(policy: ShardedPolicy, files: dict[str, bytes], output: Path) -> None:
+def _write_model(policy: ShardedPolicy, output: Path) -> None:
     """Write the policy as a Hugging Face model folder. All ranks call this together, and rank 0 writes."""
     specs = {spec.name: spec for spec in policy.specs}
     tensors = {}
@@ -198,6 +198,7 @@ def _write_model(policy: ShardedPolicy, files: dict[str, bytes], output: Path) -
         with atomic_write(output) as folder:
             folder.mkdir()
             save_torch_state_dict(tensors, folder)
-            for name, content in files.items():
+            for name, content in policy.files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_bytes(content)
     policy.ranks.gather(b"")  # A barrier: no rank may remove the checkpoints before the model is written.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.models.dtensors import local
-from swe_events.models.hub import companion_files, fetch_model
+from swe_events.models.hub import fetch_model
 from swe_events.rl.objective import Objective
 from swe_events.runs.checkpoint_index import Checkpoint, checkpoint_steps, read_checkpoint
 from swe_events.store import Store
@@ -22,8 +22,8 @@ from swe_events.trainer.checkpoints.saving import FoundCheckpoint
 from swe_events.trainer.distributed import Ranks
 from swe_events.trainer.learner import Learner
 from swe_events.trainer.sharded_policy import ShardedPolicy
-from swe_events.weights.chain import latest_version, read_rank_weights, write_companion_files
-from swe_events.weights.rank_weights import RankWeights
+from swe_events.weights.chain import latest_version, path_to, read_manifest, read_rank_weights, write_companion_files
+from swe_events.weights.rank_weights import RankWeights, rank_chunks
 from swe_events.weights.tensors import all_chunks
 
 
@@ -31,8 +31,6 @@ class Loaded(NamedTuple):
     """A learner that is ready to train, and the checkpoint that it was restored from, if any."""
 
     learner: Learner
-    files: dict[str, bytes]
-    """The model's config and tokenizer files, by name."""
     checkpoint: Checkpoint | None
 
 
@@ -52,15 +50,13 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
     """Build this rank's learner. All ranks call this together. `found` is ignored if no version is published yet."""
     is_published = bool(ranks.gather_numbers(latest_version(store) is not None)[0, 0])
     checkpoint = found.checkpoint if found and is_published else None
-    with tempfile.TemporaryDirectory(prefix="swe-events-trainer-") as scratch:
-        folder = Path(scratch) if is_published else fetch_model(config.initial_model)
-        if is_published:
-            write_companion_files(store, folder)
-        files = companion_files(folder, config.model.dtype, config.model.quantization)
+    if is_published:
+        policy = _published_policy(config, store, ranks)
+    else:
+        folder = fetch_model(config.initial_model)
         policy = ShardedPolicy(folder, ranks, config)
-    if not is_published:
         policy.load_folder(folder)
-    elif not checkpoint:
+    if is_published and not checkpoint:
         if config.model.quantization:
             raise RunError(
                 f"{store.url} has lost its checkpoints, and quantised versions lack the master weights; restore it"
@@ -73,7 +69,23 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
         saving.load(found, learner.state())
     learner.round_masters()
     policy.enable_tree_attention()
-    return Loaded(learner, files, checkpoint)
+    return Loaded(learner, checkpoint)
+
+
+def _published_policy(config: Config, store: Store, ranks: Ranks) -> ShardedPolicy:
+    """Build the model of a run that has published, and read the carried tensors, which no checkpoint holds."""
+    snapshot = read_manifest(store, 0).snapshot
+    assert snapshot
+    with tempfile.TemporaryDirectory(prefix="swe-events-trainer-") as scratch:
+        write_companion_files(store, Path(scratch))
+        policy = ShardedPolicy(Path(scratch), ranks, config, snapshot.tensors)
+    exported = rank_chunks(policy.specs, ranks.rank, ranks.size)
+    carried = RankWeights(policy.specs, filter(policy.carries, exported))
+    if carried.chunks:  # Every version has the same values, and clean-up never removes the newest snapshot.
+        newest_snapshot = path_to(store, read_manifest(store).version)[0]
+        read_rank_weights(store, newest_snapshot.manifest.version, carried)
+        policy.load_chunks(carried)
+    return policy
 
 
 def load_reference(config: Config, ranks: Ranks) -> ShardedPolicy:

@@ -31,7 +31,7 @@ class TrainerRank(Rank):
         local_dir = config.trainer.local_dir or cache_folder() / "checkpoints"
         self._disk = LocalDisk(local_dir / run_id, ranks.on_channel("checkpoints"))
         found = find_checkpoint(store, ranks, self._disk)
-        learner, self._files, checkpoint = load_learner(config, store, ranks, found)
+        learner, checkpoint = load_learner(config, store, ranks, found)
         super().__init__(config, store, run_id, learner)
         self.compute_dtype = choose_compute_dtype(config.model, ranks.device)
         state_bytes = sum(local(tensor).nbytes for tensor in learner.state().values())
@@ -74,7 +74,7 @@ class TrainerRank(Rank):
             if self._config.model.quantization:  # Checkpoint step 0, as a quantised version lacks the fp32 weights.
                 self._checkpointer.begin(0, self._learner.state(), [], ["store"])
                 self._checkpointer.wait()
-            self._versions.publish_first(self._files)
+            self._versions.publish_first()
         else:
             self._versions.continue_from(version)
         return self._versions.newest

@@ -5,7 +5,7 @@ form for the engines to serve, and a chunk is a range of one such tensor's eleme
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -20,13 +20,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swe_events.config import Config
 from swe_events.errors import RunError
-from swe_events.models.building import allocate, empty_model, loading, read_all
-from swe_events.models.dtensors import first_element, gathered, local
+from swe_events.models.building import allocate, empty_model, loading, model_for_files, was_untied
+from swe_events.models.dtensors import local
+from swe_events.models.hub import companion_files, read_config
 from swe_events.models.packed_format import packed_specs
 from swe_events.models.policy import switch_to_tree_attention
 from swe_events.models.routers import Routers
-from swe_events.models.slices import DTYPE_NAMES, as_tensor, published_slices
+from swe_events.models.slices import saved_shapes
+from swe_events.models.stored import StoredTensors, as_tensor
 from swe_events.trainer.distributed import Ranks
+from swe_events.trainer.published import PublishedWeights
 from swe_events.trainer.quantiser import Quantiser
 from swe_events.trainer.work import WorkModel
 from swe_events.weights.rank_weights import RankWeights
@@ -54,8 +57,11 @@ class _Root(nn.Module):
 class ShardedPolicy:
     """This rank's shard of the model. It runs forward passes, and loads and exports weights by published name."""
 
-    def __init__(self, folder: Path, ranks: Ranks, config: Config) -> None:
-        """Build the model from the folder's config, with no weights. Once they are in, call `enable_tree_attention`."""
+    def __init__(self, folder: Path, ranks: Ranks, config: Config, specs: Sequence[TensorSpec] = ()) -> None:
+        """Build the model from the folder's config, with no weights. Once they are in, call `enable_tree_attention`.
+
+        It publishes the tensors of the folder's weight files, or else `specs`: those that its run has published.
+        """
         mixed_precision = config.trainer.mixed_precision
         dtype = getattr(torch, config.model.dtype)
         if mixed_precision and not ranks.mesh:
@@ -63,11 +69,19 @@ class ShardedPolicy:
                 "trainer.mixed_precision needs FSDP; set devices.trainer, or start the trainer with torchrun"
             )
         self.ranks = ranks
-        self._dtype = dtype
         self._quantisation_aware = config.trainer.quantization_aware
+        trusted = config.model.trust_remote_code
         with loading(folder):
-            self.model = empty_model(folder)
-        heads = self.model.config.num_attention_heads
+            stored = None if specs else StoredTensors(folder)
+            if stored:
+                self.model = model_for_files(folder, stored, trust_remote_code=trusted)
+            else:
+                self.model = empty_model(folder, trust_remote_code=trusted)
+        self.files = companion_files(
+            folder, config.model.dtype, config.model.quantization, untie=was_untied(self.model)
+        )
+        """The config and tokenizer files to publish, by name."""
+        heads = self.model.config.get_text_config().num_attention_heads
         if heads % ranks.context.size:
             raise RunError(
                 f"trainer.context_parallel = {ranks.context.size} does not divide the model's {heads} attention heads; "
@@ -84,12 +98,26 @@ class ShardedPolicy:
             if ranks.mesh:
                 fully_shard(module, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=True)
         self.routers = Routers(self.model)
-        self.work = WorkModel.of(self.model.config, layers)
-        self._slices = published_slices(self.model)
+        self.work = WorkModel.of(self.model.config.get_text_config(), layers)
+        if config.model.quantization and "text_config" in read_config(folder):
+            raise RunError(
+                "a multimodal model has no NVFP4 form that SGLang is known to load; unset model.quantization"
+            )
+        with loading(folder):
+            if not stored:
+                self._published = PublishedWeights.of_version(self.model, specs, dtype)
+            elif config.model.quantization:  # NVFP4 needs each expert's matrices apart, however the files hold them.
+                self._published = PublishedWeights(self.model, saved_shapes(self.model), dtype)
+            else:
+                self._published = PublishedWeights.of_folder(self.model, stored, dtype)
         packed = {parameter for layer in layers for parameter in layer.parameters() if config.model.quantization}
-        in_layers = {name: part for name, part in self._slices.items() if part.tensor in packed}
+        in_layers = {name: each for name, each in self._published.placed.items() if each.slices[0].tensor in packed}
         self._quantiser = Quantiser(in_layers, self.model.config.model_type, ranks)
-        self.specs = sorted((spec for name in self._slices for spec in self._specs_of(name)), key=attrgetter("name"))
+        self.specs = sorted(
+            (spec for name in self._published.specs for spec in self._specs_of(name)), key=attrgetter("name")
+        )
+        self.unused = self._published.unused
+        """The published tensors that the text model does not read."""
 
     def run(self, compute: Callable[[PreTrainedModel], Result]) -> Result:
         """Call `compute` on the model, with FSDP gathering its parameters. All ranks call this together."""
@@ -102,20 +130,21 @@ class ShardedPolicy:
             self.run(switch_to_tree_attention)
 
     def holds_part_of(self, chunk: Chunk) -> bool:
-        """Whether any element of a published tensor's chunk is on this rank."""
-        own, _ = self._overlap(chunk.spec.name, chunk.start, chunk.stop)
-        return own.numel() > 0
+        """Whether an element of a published tensor's chunk may be in this rank's shard of the model."""
+        return self._published.holds_part_of(chunk)
+
+    def carries(self, chunk: Chunk) -> bool:
+        """Whether the chunk is of a tensor that is published unchanged, and has no place in the model."""
+        return chunk.spec.name in self._published.carried
 
     def load_folder(self, folder: Path) -> None:
         """Load weights from a Hugging Face model folder. It is memory-mapped, so a rank reads only its own rows."""
         with loading(folder):
-            for name, values in read_all(folder, self._slices).items():
-                self._write(name, 0, values)
+            self._published.load_stored(StoredTensors(folder))
 
     def load_chunks(self, weights: RankWeights) -> None:
-        """Load this rank's rows from chunks of a published version."""
-        for chunk in weights.chunks:
-            self._write(chunk.spec.name, chunk.start, as_tensor(weights[chunk], chunk.spec.dtype))
+        """Load chunks of a published version: this rank's rows, and the carried chunks that it will export."""
+        self._published.load_chunks(weights)
 
     def load_master_weights(self, masters: Mapping[str, Tensor]) -> None:
         """Set the parameters to the fp32 master weights, rounded or quantised exactly as engines will serve them.
@@ -127,7 +156,7 @@ class ShardedPolicy:
             self._quantiser.quantise(rows, into_parameters=self._quantisation_aware)
         for parameter, master in rows.items():
             if not (self._quantisation_aware and self._quantiser.holds(parameter)):
-                _round_into(local(parameter), master, self._dtype)
+                _round_into(local(parameter), master, self._published.dtypes[parameter])
 
     @torch.no_grad()
     def export(self, weights: RankWeights) -> RankWeights:
@@ -135,46 +164,25 @@ class ShardedPolicy:
         wanted = defaultdict(list)
         for chunk in weights.chunks:
             wanted[chunk.spec.name].append(chunk)
-        for name, values in self.published_tensors():
+        self._published.fill_carried(weights)
+        for name, values in self._trained_tensors():
             for chunk in wanted[name]:
                 as_tensor(weights[chunk], chunk.spec.dtype).copy_(values[chunk.start : chunk.stop])
         return weights
 
     def published_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor, flat, under its published name. All ranks go through this together."""
-        parts = defaultdict(list)
-        for name, part in self._slices.items():
-            parts[part.tensor].append((name, part))
-        for tensor, named in parts.items():
-            if self._quantiser.holds(tensor):
-                yield from self._quantiser.published(tensor)
-            else:  # Casting before the gather halves the traffic between ranks.
-                rows = local(tensor).to(self._served_dtype(tensor) if self.ranks.mesh else tensor.dtype)
-                whole = gathered(tensor, rows).reshape(-1)
-                yield from ((name, whole[part.start : part.stop]) for name, part in named)
+        """Each whole tensor, flat, under its published name. All ranks read this together, after `load_folder`."""
+        yield from self._trained_tensors()
+        for name, spec in self._published.carried.items():
+            yield name, as_tensor(self._published.carried_bits(name), spec.dtype)
+
+    def _trained_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self._quantiser.published()
+        yield from self._published.trained_tensors(skipped=self._quantiser.matrices)
 
     def _specs_of(self, name: str) -> list[TensorSpec]:
-        part = self._slices[name]
-        if name in self._quantiser.matrices:
-            return packed_specs(name, part.shape)
-        return [TensorSpec(name=name, dtype=DTYPE_NAMES[self._served_dtype(part.tensor)], shape=part.shape)]
-
-    def _served_dtype(self, tensor: Tensor) -> torch.dtype:
-        """`model.dtype` for a parameter. Buffers, such as DeepSeek's balancing bias, are not trained and stay fp32."""
-        return self._dtype if isinstance(tensor, nn.Parameter) else torch.float32
-
-    def _write(self, name: str, start: int, values: Tensor) -> None:
-        """Write this rank's part of `values`, which begin at element `start` of a published tensor."""
-        target, skipped = self._overlap(name, start, start + len(values))
-        dtype = self._served_dtype(self._slices[name].tensor)
-        target.copy_(values[skipped : skipped + len(target)].to(dtype))
-
-    def _overlap(self, name: str, start: int, stop: int) -> tuple[Tensor, int]:
-        """This rank's part of elements `start` to `stop` of a published tensor, flat, and its offset from `start`."""
-        part = self._slices[name]
-        offset = part.start - first_element(part.tensor)
-        own = local(part.tensor).view(-1)[max(0, start + offset) : max(0, stop + offset)]
-        return own, max(0, -start - offset)
+        spec = self._published.specs[name]
+        return packed_specs(name, spec.shape) if name in self._quantiser.matrices else [spec]
 
 
 def _round_into(target: Tensor, master: Tensor, dtype: torch.dtype) -> None:

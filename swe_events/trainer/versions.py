@@ -43,9 +43,10 @@ class VersionWriter:
         self._spare = allocate_rank_weights(policy.specs, self._ranks.rank, self._ranks.size)
         self._job: Future[Manifest] | None = None
 
-    def publish_first(self, files: dict[str, bytes]) -> None:
-        """Publish version 0, with the model's config and tokenizer `files`."""
-        self.newest = self._publisher.publish_first(self._policy.export(self._base), files)
+    def publish_first(self) -> None:
+        """Publish version 0, with the model's config and tokenizer files."""
+        weights = self._policy.export(self._base)
+        self.newest = self._publisher.publish_first(weights, self._policy.files, self._policy.unused)
 
     def continue_from(self, version: int) -> None:
         """Make a published version the base of the next delta."""

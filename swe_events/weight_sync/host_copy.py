@@ -23,6 +23,7 @@ class HostCopy:
         self.manifest: Manifest | None = None
         """The version that the folder holds. None before the first load, and during or after an unfinished write."""
         self.weights = Weights({})
+        self._unused: frozenset[str] = frozenset()
         self._patches: dict[int, Path] = {}
 
     @property
@@ -33,13 +34,14 @@ class HostCopy:
     def model(self) -> StagedModel:
         """The copy's version, folder and weights, to pass to an engine. A version must have been loaded."""
         assert self.manifest
-        return StagedModel(self.manifest.version, self.model_folder, self.weights)
+        return StagedModel(self.manifest.version, self.model_folder, self.weights, self._unused)
 
     def load_snapshot(self, manifest: Manifest, fetch: Fetch) -> None:
         """Replace the copy with the manifest's snapshot, and discard all patches."""
         self.manifest = None
         self.discard_patches()
         self.weights = load_snapshot(manifest, fetch, self.model_folder)
+        self._unused = frozenset(manifest.snapshot.unused if manifest.snapshot else ())
         self.manifest = manifest
 
     def stage_delta(self, manifest: Manifest, fetch: Fetch) -> None:

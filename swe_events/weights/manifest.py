@@ -82,6 +82,11 @@ class Snapshot(_Entry):
     shards: list[Shard]
     files: dict[FileName, Blob]
     """The config and tokenizer files, by their names in a Hugging Face model folder."""
+    unused: list[str] = []
+    """The tensors that the text model does not read, such as a vision tower's, or a tied weight's second copy.
+
+    An engine need not hold them.
+    """
 
 
 class Manifest(Document):

@@ -4,7 +4,7 @@ Each tensor is cut into chunks. A chunk is encoded as one frame, and consecutive
 object, a shard. The manifest lists the shards of the version's delta and, if it has one, of its snapshot (a full copy).
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
@@ -42,11 +42,16 @@ class Publisher:
     threads: int | None = None
     peers: Peers = field(default_factory=SingleProcess)
 
-    def publish_first(self, weights: Weights | RankWeights, files: dict[str, bytes]) -> Manifest:
-        """Publish version 0: a snapshot of the weights, with the model's config and tokenizer `files`."""
+    def publish_first(
+        self, weights: Weights | RankWeights, files: dict[str, bytes], unused: Sequence[str] = ()
+    ) -> Manifest:
+        """Publish version 0: a snapshot of the weights, with the model's config and tokenizer `files`.
+
+        `unused` names the tensors that the text model does not read.
+        """
         blobs = {name: put_blob(self.store, "files", data) for name, data in sorted(files.items())}
         shards, checksum = self._put_shards("snapshots", 0, None, weights)
-        snapshot = Snapshot(tensors=weights.specs, shards=shards, files=blobs)
+        snapshot = Snapshot(tensors=weights.specs, shards=shards, files=blobs, unused=list(unused))
         return self._commit(
             Manifest(run_id=self.run_id, version=0, step=0, checksum=checksum, delta=None, snapshot=snapshot)
         )

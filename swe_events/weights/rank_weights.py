@@ -57,7 +57,12 @@ class RankWeights:
 
 
 def allocate_rank_weights(specs: list[TensorSpec], rank: int, ranks: int) -> RankWeights:
-    """Allocate the chunks that belong to `rank` out of `ranks`, filled with zeros.
+    """Allocate the chunks that belong to `rank` out of `ranks`, filled with zeros."""
+    return RankWeights(specs, rank_chunks(specs, rank, ranks))
+
+
+def rank_chunks(specs: list[TensorSpec], rank: int, ranks: int) -> list[Chunk]:
+    """The chunks that belong to `rank` out of `ranks`.
 
     The ranks' ranges are consecutive, and differ in size by less than two chunks.
     """
@@ -68,4 +73,4 @@ def allocate_rank_weights(specs: list[TensorSpec], rank: int, ranks: int) -> Ran
         width = spec.bits_dtype.itemsize
         chunks += [chunk for chunk in chunks_of(spec) if (offset + chunk.start * width) * ranks // total == rank]
         offset += spec.size
-    return RankWeights(specs, chunks)
+    return chunks

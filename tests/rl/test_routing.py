@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from swe_events.models.families import FAMILIES
 from swe_events.models.policy import load_policy
 from swe_events.models.routers import Routers
-from swe_events.models.slices import as_tensor
+from swe_events.models.stored import as_tensor
 from swe_events.trainer.packing import pack
 from tests.builders import STEP_SETTINGS
 from tests.learning import ALONE, first_gradients, load_learner, served

@@ -36,8 +36,8 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
 
     Pausing and weight updates require `admin_key`. `version` is the label that the engine reports for its weights.
     """
-    model = load_policy(folder, config.model.device)
-    tokenizer = Tokenizer(folder)
+    model = load_policy(folder, config.model.device, trust_remote_code=config.model.trust_remote_code)
+    tokenizer = Tokenizer(folder, trust_remote_code=config.model.trust_remote_code)
     dtype = choose_compute_dtype(config.model, model.device)
     if dtype == "bfloat16":
         store_matrices_in_bfloat16(model)

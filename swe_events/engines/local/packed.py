@@ -14,7 +14,8 @@ from torch import Tensor
 from swe_events.engines.staging import StagedWrite
 from swe_events.models.nvfp4 import Blocks, dequantise
 from swe_events.models.packed_format import BLOCK, packed_tensors
-from swe_events.models.slices import Slice, map_folder, read_packed
+from swe_events.models.slices import PublishedTensor
+from swe_events.models.stored import map_folder, read_packed
 from swe_events.weights.patch import Write
 from swe_events.weights.tensors import BadWeights, Bits
 
@@ -22,7 +23,7 @@ from swe_events.weights.tensors import BadWeights, Bits
 class PackedMatrices:
     """The packed bytes of a model's NVFP4 matrices. It turns patches to those bytes into writes of float values."""
 
-    def __init__(self, slices: Mapping[str, Slice]) -> None:
+    def __init__(self, slices: Mapping[str, PublishedTensor]) -> None:
         self._slices = slices
         self.bits: dict[str, Bits] = {}
         """The codes, block scales and global scales, by their names in the model's files."""
@@ -72,6 +73,6 @@ class PackedMatrices:
         differs = (old.codes.view(torch.int64) != new.codes.view(torch.int64))[:, 0] | (old.scales != new.scales)
         changed = (differs | (old_scale != scale)).nonzero()[:, 0]
         values = dequantise(Blocks(new.codes[changed], new.scales[changed]), scale).view(-1)
-        part = self._slices[matrix]
+        [part] = self._slices[matrix].slices
         positions = (BLOCK * changed[:, None] + torch.arange(BLOCK)).view(-1)
         return StagedWrite(part.tensor, part.start, positions.to(part.tensor.device), values.to(part.tensor.data))

@@ -15,7 +15,9 @@ from transformers import PreTrainedModel
 
 from swe_events.engines.local.packed import PackedMatrices
 from swe_events.engines.staging import StagedWrite, stage
-from swe_events.models.slices import TORCH_DTYPES, published_slices, read_slices
+from swe_events.models.building import check_dtypes, write_whole
+from swe_events.models.slices import PublishedTensor, published_slices
+from swe_events.models.stored import FLOAT_DTYPES, TORCH_DTYPES, StoredTensors, as_tensor
 from swe_events.weights.patch import Write, read_patch
 from swe_events.weights.tensors import CHUNK_ELEMENTS, BadWeights, Bits
 
@@ -25,24 +27,33 @@ class Parameters:
 
     def __init__(self, model: PreTrainedModel, *, keep_spare: bool) -> None:
         """With `keep_spare`, hold a second copy of the weights. Staging writes to it, and a commit swaps the copies."""
+        self._model = model
         self._slices = published_slices(model)
         self._served_dtypes: dict[str, torch.dtype] = {}
         self._staged: list[StagedWrite] = []
         self._packed = PackedMatrices(self._slices)
-        tensors = {part.tensor for part in self._slices.values()}
+        tensors = model.state_dict(keep_vars=True).values()
         self._spare = {tensor: tensor.data.clone() for tensor in tensors if keep_spare}
         self._spare_backlog: list[StagedWrite] | None = []
         """The writes that would make the spare weights equal the live ones, or None if all must be copied over."""
 
     def load_folder(self, folder: Path) -> None:
         """Load a model folder. As in SGLang, it may hold only some of the tensors, and unknown names are skipped."""
-        found = read_slices(folder, self._slices)
+        stored = StoredTensors(folder)
+        found = self._place(stored)
         if not found:
             raise BadWeights(f"{folder} holds none of this model's tensors")
-        for name, values in found.items():
-            part = self._slices[name]
+        check_dtypes(stored, found)
+        # A run may publish other names than those of the folder that the engine started on. Forget those they replace.
+        renamed = {part.tensor for name in found.keys() - self._slices.keys() for part in found[name].slices}
+        for name in self._slices.keys() - found.keys():
+            if self._slices[name].slices[0].tensor in renamed:
+                del self._slices[name]
+        self._slices.update(found)
+        for name, tensor in found.items():
+            values = stored.read(name)
             self._served_dtypes[name] = values.dtype
-            StagedWrite(part.tensor, part.start, None, values).write_to(part.tensor.data)
+            write_whole(tensor, values)
         self._packed.load_folder(folder)
         self._spare_backlog = None
 
@@ -50,7 +61,7 @@ class Parameters:
         """Read, check and convert the patches, leaving the live weights as they are."""
         writes = [write for path in paths for write in read_patch(path)]
         packed = self._packed.bits  # Tensors published in NVFP4 (4-bit), whose writes must be dequantised.
-        plain = [self._stage(write) for write in writes if write.tensor not in packed]
+        plain = [staged for write in writes if write.tensor not in packed for staged in self._stage(write)]
         self._staged = plain + self._packed.stage(write for write in writes if write.tensor in packed)
         if self._spare:
             backlog = self._spare_backlog
@@ -81,30 +92,60 @@ class Parameters:
 
         If converting to that dtype would change a tensor's values, it is hashed in the model's dtype, usually fp32.
         """
-        tied = {alias: name for name, part in self._slices.items() for alias in part.tensor_names[1:]}
+        whole = {each.slices[0].tensor: name for name, each in self._slices.items() if each.is_whole_tensor}
+        state = self._model.state_dict(keep_vars=True)
+        tied = {
+            alias: whole[tensor] for alias, tensor in state.items() if tensor in whole and alias not in self._slices
+        }
         asked = names or {*self._slices, *self._packed.bits}
         return {name: hashlib.sha256(self._as_published(tied.get(name, name)).data).hexdigest() for name in asked}
 
     def _as_published(self, name: str) -> Bits:
         """A tensor's bytes in its published dtype, or in the model's own dtype if converting would change a value."""
-        part = self._slices.get(name)
+        tensor = self._slices.get(name)
         packed = self._packed.bits.get(name)
-        if part is None:
+        if tensor is None:
             if packed is None:
                 raise BadWeights(f"the model has no parameter {name}")
             return packed
-        values = part.tensor.data.view(-1)[part.start : part.stop]
+        values = tensor.values({part.tensor: part.tensor.data for part in tensor.slices})
         if packed is not None and torch.equal(self._packed.values(name), values.float().cpu()):
             return packed
-        narrow = values.to(self._served_dtypes.get(name, torch.float32))
+        narrow = values.to(self._served_dtypes.get(name, torch.float32 if values.is_floating_point() else values.dtype))
         widened = (chunk.to(values.dtype) for chunk in narrow.split(CHUNK_ELEMENTS))
         is_lossless = all(map(torch.equal, widened, values.split(CHUNK_ELEMENTS)))
         exact = narrow if is_lossless else values
-        return exact.cpu().view(torch.uint8).numpy()
+        return exact.cpu().contiguous().view(torch.uint8).numpy()
 
-    def _stage(self, write: Write) -> StagedWrite:
+    def _place(self, stored: StoredTensors) -> dict[str, PublishedTensor]:
+        """Where each of a folder's tensors lies in the model."""
+        known = {name: each for name, each in self._slices.items() if stored.shapes.get(name) == each.shape}
+        return known | published_slices(
+            self._model, {name: shape for name, shape in stored.shapes.items() if name not in known}
+        )
+
+    def _stage(self, write: Write) -> list[StagedWrite]:
         """Check and convert a write to a tensor that is not NVFP4, and record its dtype for `checksums`."""
-        part = self._slices.get(write.tensor)
-        staged = stage(write, part.tensor, range(part.start, part.stop)) if part else stage(write, None)
+        staged = _stage_published(write, self._slices.get(write.tensor))
         self._served_dtypes[write.tensor] = TORCH_DTYPES[write.dtype]
         return staged
+
+
+def _stage_published(write: Write, tensor: PublishedTensor | None) -> list[StagedWrite]:
+    """Stage a write to a tensor that the model may hold transposed, interleaved or in several parameters."""
+    if tensor is None or write.dtype not in FLOAT_DTYPES or write.stop > tensor.size:
+        raise BadWeights(f"{write.tensor} ({write.dtype}) does not fit this model")
+    if tensor.is_one_range:
+        [part] = tensor.slices
+        return [stage(write, part.tensor, range(part.start, part.start + part.size))]
+    values = as_tensor(write.values, write.dtype)
+    offsets = (
+        torch.arange(len(values)) if write.positions is None else torch.from_numpy(write.positions.astype("int64"))
+    )
+    staged = []
+    for part in tensor.slices:
+        inside, located = part.locate(write.start + offsets)
+        if len(located):
+            data = part.tensor.data
+            staged.append(StagedWrite(part.tensor, 0, located.to(data.device), values[inside].to(data)))
+    return staged

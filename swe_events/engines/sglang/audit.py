@@ -40,7 +40,7 @@ def audit(
         return not any(fnmatchcase(name, pattern) for pattern in skip)
 
     held = {block.source.name for layout in layouts for parameter in layout.values() for block in parameter.blocks}
-    missing = [name for name in published if name not in held and checked(name)]
+    missing = [name for name in published if name not in held and name not in model.unused and checked(name)]
     if missing:
         raise EngineRefused(f"it has no parameter that we know to hold {missing[0]}{hint}")
     for rank, layout in zip(ranks, layouts, strict=True):

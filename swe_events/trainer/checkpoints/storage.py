@@ -24,7 +24,7 @@ from torch.distributed.checkpoint import (
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
-from swe_events.models.slices import DTYPE_NAMES
+from swe_events.models.stored import DTYPE_NAMES
 from swe_events.runs.checkpoint_index import Checkpoint, CheckpointPart
 from swe_events.weights.tensor_file import header_for
 from swe_events.weights.tensors import TensorSpec

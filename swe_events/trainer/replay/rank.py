@@ -12,7 +12,7 @@ from pathlib import Path
 from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.events import BatchChosen
-from swe_events.models.slices import as_tensor
+from swe_events.models.stored import as_tensor
 from swe_events.rl.objective import Objective
 from swe_events.store import Store
 from swe_events.store.folder import FolderStore
@@ -43,7 +43,7 @@ class ReplayRank(Rank):
             (config.trainer.advantage, config.trainer.loss): config for config in (recorded, changed)
         }
         found = find_checkpoint(store, ranks, None, at_most=first_step - 1)
-        learner, self._files, checkpoint = load_learner(changed, store, ranks, found)
+        learner, checkpoint = load_learner(changed, store, ranks, found)
         super().__init__(changed, store, run_id, learner)
         self._weights = self._allocate_weights()
         self._start_weights = self._learner.policy.export(self._allocate_weights())
@@ -111,7 +111,7 @@ class ReplayRank(Rank):
         """Publish the current weights as version 0 of a scratch store in `folder`. All ranks call this together."""
         store = FolderStore(folder, is_durable=False)
         publisher = Publisher(store, "replay", peers=self._ranks)
-        publisher.publish_first(self._learner.policy.export(self._weights), self._files)
+        publisher.publish_first(self._learner.policy.export(self._weights), self._learner.policy.files)
         return store
 
     def _select_objective(self, decision: BatchChosen) -> None:

@@ -138,7 +138,7 @@ class _Replay:
         """Find the episodes and tokens that contribute most to the step's gradient norm and KL mismatch."""
         with tempfile.TemporaryDirectory(prefix="swe-events-tokenizer-") as folder:
             write_companion_files(self.bus.store, Path(folder))
-            decode = Tokenizer(Path(folder)).decode
+            decode = Tokenizer(Path(folder), trust_remote_code=self.request.changed.model.trust_remote_code).decode
         return find_suspects(decision.step, self.rank.probe(decision, batch), decode)
 
     def _environment_changes(self, step: int) -> list[str]:

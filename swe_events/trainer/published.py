@@ -1,0 +1,149 @@
+"""The tensors that a run publishes: those of the model's files, with their names and shapes.
+
+Most lie in the model that is trained. The rest are carried: a vision tower, say, or a multi-token prediction head. The
+text model does not read them, so they have no parameters, and every version holds them unchanged.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from swe_events.models.building import check_complete, check_dtypes, kept_in_fp32
+from swe_events.models.dtensors import gathered, local
+from swe_events.models.packed_format import packed_tensors, unpacked_shape
+from swe_events.models.slices import published_slices
+from swe_events.models.stored import DTYPE_NAMES, TORCH_DTYPES, Shape, StoredTensors, as_tensor
+from swe_events.weights.rank_weights import RankWeights
+from swe_events.weights.tensors import Bits, Chunk, TensorSpec
+
+
+class PublishedWeights:
+    """Moves values between the published tensors and this rank's shard of the model."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        shapes: Mapping[str, Shape],
+        dtype: torch.dtype,
+        settled: Mapping[str, str] | None = None,
+    ) -> None:
+        """Publish tensors of these `shapes`, with weights in `dtype`, unless `settled` has a tensor's dtype."""
+        self._model = model
+        self.placed = published_slices(model, shapes)
+        check_complete(model, self.placed)
+        kept = kept_in_fp32(model, dtype)
+        self.dtypes: dict[Tensor, torch.dtype] = {}
+        """The dtype that engines get each of the model's tensors in."""
+        self.specs: dict[str, TensorSpec] = {}
+        for name, shape in shapes.items():
+            tensors = [part.tensor for part in self.placed[name].slices] if name in self.placed else []
+            if settled and name in settled:
+                served = settled[name]
+            elif not tensors or all(_is_weight(tensor) and tensor not in kept for tensor in tensors):
+                served = DTYPE_NAMES[dtype]
+            else:  # Buffers, such as DeepSeek's balancing bias, are not trained, and keep the model's own dtype.
+                served = DTYPE_NAMES[tensors[0].dtype]
+            self.specs[name] = TensorSpec(name=name, dtype=served, shape=shape)
+            self.dtypes |= dict.fromkeys(tensors, TORCH_DTYPES[served])
+        self.carried = {name: spec for name, spec in self.specs.items() if name not in self.placed}
+        self._carried_chunks: dict[Chunk, Bits] = {}
+        self._stored: StoredTensors | None = None
+
+    @classmethod
+    def of_folder(cls, model: PreTrainedModel, stored: StoredTensors, dtype: torch.dtype) -> Self:
+        """For a new run, which publishes a folder's tensors. A carried one keeps its dtype, unless quantised."""
+        published = cls(model, stored.shapes, dtype)
+        for name, spec in published.carried.items():
+            kept = spec.model_copy(update={"dtype": stored.dtype(name) or spec.dtype})
+            published.specs[name] = published.carried[name] = kept
+        return published
+
+    @classmethod
+    def of_version(cls, model: PreTrainedModel, specs: Sequence[TensorSpec], dtype: torch.dtype) -> Self:
+        """For a run that resumes, which publishes the same tensors as before, whichever release chose them."""
+        packed = packed_tensors({spec.name for spec in specs})
+        plain = [spec for spec in specs if spec.name not in packed]
+        shapes = {spec.name: spec.shape for spec in plain}
+        shapes |= {spec.name: unpacked_shape(spec) for spec in specs if packed.get(spec.name) == spec.name}
+        return cls(model, shapes, dtype, {spec.name: spec.dtype for spec in plain})
+
+    @property
+    def unused(self) -> list[str]:
+        """The tensors that an engine may skip: the carried ones, and the second copy of a tied parameter."""
+        return sorted([*self.carried, *(name for name, tensor in self.placed.items() if tensor.copy_of)])
+
+    def holds_part_of(self, chunk: Chunk) -> bool:
+        """Whether this rank's shard of the model may hold an element of the chunk."""
+        tensor = self.placed.get(chunk.spec.name)
+        return bool(tensor and any(part.on_this_rank(chunk.start, chunk.stop) for part in tensor.slices))
+
+    def load_stored(self, stored: StoredTensors) -> None:
+        """Load a folder's tensors, whatever their layout. A rank reads only those that it holds a part of."""
+        shapes = {name: spec.shape for name, spec in self.specs.items()}
+        placed = self.placed if stored.shapes == shapes else published_slices(self._model, stored.shapes)
+        check_complete(self._model, placed)
+        check_dtypes(stored, placed)
+        for name, tensor in placed.items():
+            own = [part for part in tensor.slices if part.on_this_rank(0, tensor.size)]
+            if own and not tensor.copy_of:
+                values = stored.read(name, self.dtypes[own[0].tensor])
+                for part in own:
+                    part.write(0, values, self.dtypes[part.tensor])
+        self._stored = stored if self.carried else None
+
+    def load_chunks(self, weights: RankWeights) -> None:
+        """Load chunks of a published version: this rank's rows of the model, or the carried chunks that it exports."""
+        for chunk in weights.chunks:
+            if chunk.spec.name not in self.placed:
+                self._carried_chunks[chunk] = weights[chunk]
+                continue
+            for part in self.placed[chunk.spec.name].slices:
+                part.write(chunk.start, as_tensor(weights[chunk], chunk.spec.dtype), self.dtypes[part.tensor])
+
+    def trained_tensors(self, skipped: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:
+        """Each whole tensor that lies in the model, flat, but for the `skipped`. All ranks go through this together."""
+        placed = {name: tensor for name, tensor in self.placed.items() if name not in skipped}
+        readers = Counter(part.tensor for tensor in placed.values() for part in tensor.slices)
+        wholes: dict[Tensor, Tensor] = {}
+        for name, tensor in placed.items():
+            for part in tensor.slices:
+                if part.tensor not in wholes:
+                    wholes[part.tensor] = self._gathered(part.tensor)
+            yield name, tensor.values(wholes)
+            for part in tensor.slices:  # Free a gathered tensor after its last reader, so that few are held at once.
+                readers[part.tensor] -= 1
+                if not readers[part.tensor]:
+                    del wholes[part.tensor]
+
+    def carried_bits(self, name: str) -> Bits:
+        """A whole carried tensor, from the folder that was loaded."""
+        assert self._stored
+        return self._stored.bits(name, TORCH_DTYPES.get(self.specs[name].dtype, torch.float32))
+
+    def fill_carried(self, weights: RankWeights) -> None:
+        """Fill the chunks of `weights` that belong to carried tensors."""
+        chunks = defaultdict(list)
+        for chunk in weights.chunks:
+            chunks[chunk.spec.name].append(chunk)
+        for name in self.carried:
+            if absent := [chunk for chunk in chunks[name] if chunk not in self._carried_chunks]:
+                bits = self.carried_bits(name)
+                # Keep copies, as the folder may change during the run, and dequantising again would be slow.
+                self._carried_chunks |= {chunk: bits[chunk.start : chunk.stop].copy() for chunk in absent}
+            for chunk in chunks[name]:
+                weights[chunk][:] = self._carried_chunks[chunk]
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        rows = local(tensor)
+        if isinstance(tensor, DTensor):  # Casting before the gather halves the traffic between ranks.
+            rows = rows.to(self.dtypes[tensor])
+        return gathered(tensor, rows).contiguous()
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
