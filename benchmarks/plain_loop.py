@@ -40,7 +40,8 @@ class DirectFleet:
     async def generate(
         self, prompt: list[int], samplings: Sequence[Sampling], stop: list[str], version: int, *_seat_and_routes
     ) -> list[generation.Generation]:
-        asked = [generation.GenerationRequest(prompt, sampling) for sampling in samplings]
+        ends = list(self.tokenizer.end_tokens)
+        asked = [generation.GenerationRequest(prompt, sampling, 0, ends) for sampling in samplings]
         flat = {"return_flat_raw_sampling_mask": True, "return_flat_raw_sampling_mask_b64": True}
         body = GenerateBody(**generate_body(asked, stop, version, None), **flat)
         requests = [DecodeRequest(prompt, each, body, seed=each.sampling_seed) for each in body.sampling_params]
@@ -113,9 +114,9 @@ async def open_plain_loop(config: Config, grades: dict | None = None) -> AsyncIt
     """With `grades`, an answer that is in there is not run again."""
     async with open_grader(config) as grader:
 
-        async def remembering(task: Task, completion: str, cut_off: bool) -> Score:
+        async def remembering(task: Task, completion: str, cut_off: bool, answer: str | None = None) -> Score:
             if (key := (task.id, completion, cut_off)) not in grades:
-                grades[key] = await grader(task, completion, cut_off)
+                grades[key] = await grader(task, completion, cut_off, answer)
             return grades[key]
 
         loop = PlainLoop(config, chosen := grader if grades is None else remembering)

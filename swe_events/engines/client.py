@@ -201,12 +201,13 @@ def generate_body(
     requests: Sequence[GenerationRequest], stop: list[str], version: int, experts: ExpertShape | None
 ) -> dict[str, Any]:
     """The body of a batched `/generate` call, which also asks for keep-sets and, in an MoE model, expert choices."""
-    samplings = [request.sampling for request in requests]
     return {
         "input_ids": [request.prompt for request in requests],
         "sampling_params": [
-            sampling.model_dump(exclude={"seed"}) | {"sampling_seed": sampling.seed, "stop": stop or None}
-            for sampling in samplings
+            request.sampling.model_dump(exclude={"seed"})
+            | {"sampling_seed": request.sampling.seed, "stop": stop or None}
+            | {"stop_token_ids": list(request.end_tokens) or None}
+            for request in requests
         ],
         "return_sampling_mask": True,
         "return_routed_experts": experts is not None,

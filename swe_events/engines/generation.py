@@ -25,6 +25,8 @@ class GenerationRequest(NamedTuple):
     sampling: Sampling
     routed_inputs: int = 0
     """How many of the prompt's tokens we already have expert choices for."""
+    end_tokens: Sequence[int] = ()
+    """Tokens that end the completion. By itself an engine knows only those in the model's configs."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class PartialRollout:
     slice_tokens: int
     routed_inputs: int = 0
     """How many of the prompt's tokens already have their expert choices on record."""
+    end_tokens: Sequence[int] = ()
     so_far: Generation = field(default_factory=Generation.empty)
 
     @property
@@ -121,7 +124,7 @@ class PartialRollout:
         remaining = self.sampling.max_new_tokens - len(self.so_far.token_ids)
         sampling = self.sampling.model_copy(update={"max_new_tokens": min(remaining, self.slice_tokens)})
         routed = self.routed_inputs + (0 if self.so_far.experts is None else len(self.so_far.experts))
-        return GenerationRequest(self.prompt + self.so_far.token_ids, sampling, routed)
+        return GenerationRequest(self.prompt + self.so_far.token_ids, sampling, routed, self.end_tokens)
 
     def next_total_tokens(self) -> int:
         """The context length that the next request needs: its prompt plus its new tokens."""

@@ -202,8 +202,10 @@ class EnginePool:
         """
         if not prompt or not 0 <= min(prompt) <= max(prompt) < self.tokenizer.vocab_size:  # SGLang would crash.
             raise EngineRefused("the prompt is empty, or has a token outside the model's vocabulary")
+        ends = list(self.tokenizer.end_tokens)
+        slice_tokens = self._config.slice_tokens
         rollouts = [
-            PartialRollout(prompt, sampling, stop, self.tokenizer.decode, self._config.slice_tokens, routed_inputs)
+            PartialRollout(prompt, sampling, stop, self.tokenizer.decode, slice_tokens, routed_inputs, ends)
             for sampling in samplings
         ]
         affinity = affinity or SessionAffinity()

@@ -3,6 +3,7 @@
 import random
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def to_segments(chat: Chat, template: ChatTemplate) -> Example:
     recording = Recording(template)
     for place, message in enumerate(chat.messages):
         if message.role == "assistant":
-            request = Chat(chat.messages[:place], chat.tools, chat.thinking)
+            request = replace(chat, messages=chat.messages[:place])
             tokens = template.reply_tokens(request, message)
             keep_sets = KeepSets.from_lists([[token] for token in tokens])
             versions = [VersionSpan(version=0, start=0, end=len(tokens))]
@@ -94,11 +95,12 @@ def _to_example(place: str, chat: Chat, template: ChatTemplate) -> Example:
 def _read_chat(row: Row, config: AgentConfig) -> Chat:
     row.require("messages")
     fields = {"messages": as_list(row.take("messages")), "tools": as_list(row.take("tools"))}
-    options = row.take("chat_template_kwargs") or {"enable_thinking": config.thinking}
+    options = row.take("chat_template_kwargs") or None
     try:
-        return CompletionRequest.model_validate(fields | {"chat_template_kwargs": options}).chat()
+        chat = CompletionRequest.model_validate(fields | {"chat_template_kwargs": options}).chat()
     except ValidationError as error:
         raise RunError(f"{row.place}: {first_problem(error)}") from error
+    return replace(chat, thinking=config.thinking) if chat.thinking is None else chat
 
 
 async def _demonstrations(

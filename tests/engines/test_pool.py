@@ -8,6 +8,7 @@ import anyio
 import numpy as np
 import pytest
 from starlette.responses import Response
+from transformers import AutoTokenizer
 
 from swe_events.bus import join_run
 from swe_events.consumers import controller
@@ -29,7 +30,9 @@ LONG = Sampling(temperature=1, top_p=0.9, top_k=8, max_new_tokens=40, seed=1)
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("endless"), warm_up_steps=0, family="mixtral", eos_token_id=None)
+    folder = make_model(tmp_path_factory.mktemp("endless"), warm_up_steps=0, family="mixtral", eos_token_id=None)
+    AutoTokenizer.from_pretrained(folder, eos_token=None).save_pretrained(folder)
+    return folder
 
 
 class ForwardedPort:

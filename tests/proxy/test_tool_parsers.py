@@ -15,6 +15,7 @@ FAMILIES = {
     **{"qwen2_5": "hermes", "qwen3": "hermes", "qwen3_coder": "qwen-coder", "qwen3_5_think": "qwen-coder"},
     **{"glm4moe": "glm", "glm4_7": "glm", "llama3_1": "llama", "mistral_medium_3_5": "mistral"},
     **{"deepseekv3": "deepseek-v3", "deepseekv3_v5": "deepseek-v3.1"},
+    **{"olmo3_instruct": "olmo", "deepseekv4_1_flash": "deepseek-v3.2"},
 }
 TYPES = {"text": "string", "count": "integer", "flag": "boolean", "items": "array"}
 PARAMETERS = {"type": "object", "properties": {key: {"type": kind, "description": ""} for key, kind in TYPES.items()}}
@@ -29,7 +30,7 @@ arguments = st.fixed_dictionaries(
 
 def as_the_family_writes(template, reference, family, given_arguments):
     """The reply's tokens: what the template puts between a prompt and the end of the turn."""
-    value = json.dumps(given_arguments) if family.startswith("deepseek") else given_arguments
+    value = json.dumps(given_arguments) if family.startswith("deepseekv3") else given_arguments
     calls = [{"id": "a" * 9, "type": "function", "function": {"name": "edit_file", "arguments": value}}]
     messages = [{"role": "user", "content": "Fix it."}, {"role": "assistant", "content": "", "tool_calls": calls}]
     messages.append({"role": "tool", "content": "ok", "tool_call_id": "a" * 9})
@@ -112,6 +113,8 @@ FRAGMENTS += [
     "<arg_value>",
     "</arg_value>",
 ]
+FRAGMENTS += ["<|tool_call>call:f", "{a:", '<|"|>', "<tool_call|>", "<function_calls>", "f(a=", "1", ")", "[", "]"]
+FRAGMENTS += [" to=f<|message|>", '<invoke name="f">', "</invoke>", "</function_calls>"]
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS)).map("".join), st.sampled_from(sorted(TOOL_PARSERS)))

@@ -75,6 +75,8 @@ async def test_chat_answer_is_taken_from_its_code_block(sandbox):
     [
         "<think>\n```python\ndef f(x): ... and so on\n```\n</think>\n\n```python\ndef f(x): return x + 1\n```",
         "The prompt opened this.\n```\ndef f(x\n```\n</think>\ndef f(x): return x + 1",
+        "Perhaps:\n```python\ndef f(x\n```\nNo.</think>```python\ndef f(x): return x + 1\n```",
+        "```python\ndef f(x): return x + 1  # Not </think>.\n```",
         "<think>Add one.</think>def f(x): return x + len('</think>') // 8",
         "```python\ndef f(x): return x + len('</think>') // 8\n```",
         "Here:\r\n```python\r\ndef f(x):\r\n    return x + 1\r\n```\r\n",

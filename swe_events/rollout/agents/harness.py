@@ -119,9 +119,10 @@ class HarnessAgent(WorkspaceAgent):
             return "", Score.of(violation)
         result = await workspace.read(RESULT_FILE)
         last = session.last_reply()
-        answer = last.content if result is None else result[:MAX_RESULT_BYTES].decode(errors="replace")
-        cut_off = result is None and last.finish_reason == "length"
-        return answer, await self.grader(workspace.task, answer, cut_off)
+        if result is None:
+            return last.content, await self.grade_reply(workspace.task, last)
+        answer = result[:MAX_RESULT_BYTES].decode(errors="replace")
+        return answer, await self.grader(workspace.task, answer, False)
 
 
 def _find_file(argument: str, folders: Sequence[Path]) -> Path | None:

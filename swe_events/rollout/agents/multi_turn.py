@@ -15,6 +15,7 @@ import orjson
 from swe_events.config import Config
 from swe_events.errors import root_cause
 from swe_events.events import Failure, Sampling
+from swe_events.events.episodes import Turn
 from swe_events.events.task import Task
 from swe_events.rollout.agents.agent import Agent, Rollout
 from swe_events.rollout.grading.repository import SharedScores
@@ -63,6 +64,11 @@ class MultiTurnAgent(Agent):
             for index, sampling in enumerate(samplings):
                 episodes.start_soon(run_episode, index, sampling)
         return [rollouts[index] for index in range(len(samplings))]
+
+    async def grade_reply(self, task: Task, reply: Turn) -> Score:
+        """Grade a reply's content. If the proxy has taken the reasoning out of it, the grader looks for no more."""
+        answer = reply.content if self.template.has_reasoning else None
+        return await self.grader(task, reply.content, reply.finish_reason == "length", answer)
 
 
 @dataclass(frozen=True)

@@ -143,5 +143,6 @@ class RemoteAgent(MultiTurnAgent):
         completion = last.content if result.completion is None else result.completion
         if result.reward is not None:
             return completion, Score(result.reward, Verdict(passed=result.reward >= 1))
-        cut_off = result.completion is None and last.finish_reason == "length"
-        return completion, await self.grader(task, completion, cut_off)
+        if result.completion is None:
+            return completion, await self.grade_reply(task, last)
+        return completion, await self.grader(task, completion, False)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import anyio
 
@@ -12,6 +14,15 @@ from swe_events.events import Costs, ExpertChoices, Failure, Sampling, Segment
 from swe_events.events.task import Task
 from swe_events.rollout.agents.agent import Agent, Rollout
 from swe_events.rollout.grading.rewards import Grader, Score
+from swe_events.rollout.proxy.template import ChatTemplate
+
+
+class _Completion(NamedTuple):
+    """What the grader is given."""
+
+    text: str
+    cut_off: bool
+    answer: str | None
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,10 @@ class SingleTurnAgent(Agent):
     """Samples a group's completions of one prompt, and grades each distinct completion once."""
 
     grader: Grader
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.engine_pool.tokenizer)
 
     async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
         prompt: list[int] = []
@@ -28,22 +43,33 @@ class SingleTurnAgent(Agent):
         except EngineRefused as error:
             refused = Score(None, failure=Failure(reason="engine_refused", detail=str(error)))
             return [Rollout(sampling, refused, Costs(prompt_tokens=len(prompt), turns=1)) for sampling in samplings]
-        answers: list[tuple[str, bool]] = []  # Each completion's text, and whether the length limit cut it off.
-        for generation in generations:
-            text = task.until_stop(self.engine_pool.tokenizer.continuation(prompt, generation.token_ids))
-            answers.append((text, generation.finish_reason == "length"))
-        scores: dict[tuple[str, bool], Score] = {}
+        completions = [self._read(task, prompt, generation) for generation in generations]
+        scores: dict[_Completion, Score] = {}
 
-        async def grade(answer: tuple[str, bool]) -> None:
-            scores[answer] = await self.grader(task, *answer)
+        async def grade(completion: _Completion) -> None:
+            scores[completion] = await self.grader(task, *completion)
 
         async with anyio.create_task_group() as graders:
-            for answer in dict.fromkeys(answers):
-                graders.start_soon(grade, answer)
+            for completion in dict.fromkeys(completions):
+                graders.start_soon(grade, completion)
         return [
-            _as_rollout(prompt, sampling, generation, answer[0], scores[answer])
-            for sampling, generation, answer in zip(samplings, generations, answers, strict=True)
+            _as_rollout(prompt, sampling, generation, completion.text, scores[completion])
+            for sampling, generation, completion in zip(samplings, generations, completions, strict=True)
         ]
+
+    def _read(self, task: Task, prompt: list[int], generation: Generation) -> _Completion:
+        """Decode a completion. A reasoning model's keeps its markers, and is split as the proxy would split it."""
+        tokenizer = self.engine_pool.tokenizer
+        sampled = generation.token_ids
+        cut_off = generation.finish_reason == "length"
+        if task.code_prefix() is None and self._template.has_reasoning:
+            text, end = tokenizer.reply_text(prompt, sampled)
+            text = task.until_stop(text)
+            prompt_text = tokenizer.decode(prompt[-64:], keep_special=True)
+            return _Completion(text, cut_off, self._template.parse(text, prompt_text, [], end).content)
+        # An end token need not be a special one, which decoding would skip.
+        shown = sampled[:-1] if sampled[-1] in tokenizer.end_tokens else sampled
+        return _Completion(task.until_stop(tokenizer.continuation(prompt, shown)), cut_off, None)
 
     def _prompt_ids(self, task: Task) -> list[int]:
         try:

@@ -18,6 +18,7 @@ import orjson
 
 from swe_events.events import Verdict
 from swe_events.events.task import Case, Task
+from swe_events.models.reasoning import answer_of
 from swe_events.tasks.checks import runnable_checks
 from swe_events.tasks.sandbox import Sandbox
 
@@ -27,18 +28,17 @@ _HARNESS, _LINK, _JUDGE = (f"from {module} import main" for module in ("harness"
 # Cheating that the sandbox detects: exiting before the tests end, an `==` that is always true, and a fake report.
 _RUNTIME_RULES = ("exit-early", "equal-to-everything", "forge-results")
 _FENCED_CODE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE)
-_END_OF_REASONING = re.compile(r"(?:\A\s*<think>(?s:.*?)|^)</think>", re.MULTILINE)
 _DEFINITION = re.compile(r"^(?:async def|def|class) +(\w+)", re.MULTILINE)
 _ONLY_IMPORTS = re.compile(r"(?:(?:import|from) [^\n]*\n|\n)+")
 
 
-async def run_tests(task: Task, completion: str, sandbox: Sandbox) -> Verdict:
-    """Run the completion's code against the task's tests.
+async def run_tests(task: Task, completion: str, sandbox: Sandbox, answer: str | None = None) -> Verdict:
+    """Run the completion's code against the task's tests. `answer` is as for `code_of`.
 
     Raises `SandboxError` if the sandbox fails. Any failure of the model's code is returned as a failing verdict.
     """
     cases = [test for test in task.tests if isinstance(test, Case)]
-    program = (task.code_prefix() or "") + code_of(task, completion)
+    program = (task.code_prefix() or "") + code_of(task, completion, answer)
     job = {"program": program, "calls": [case.call.strip() for case in cases]}
     if len(cases) == len(task.tests):
         outcome = await sandbox.run(_HARNESS, job)
@@ -71,12 +71,15 @@ def judge_cases(cases: list[Case], written: str | bytes) -> Verdict:
     return Verdict(passed=True)
 
 
-def code_of(task: Task, completion: str) -> str:
-    """The code to run: the whole completion if the prompt is code to continue, else the chat reply's code blocks."""
+def code_of(task: Task, completion: str, answer: str | None = None) -> str:
+    """The code to run: the whole completion if the prompt is code to continue, else the chat reply's code blocks.
+
+    `answer` is what follows the reply's reasoning, if the caller knows the model and the prompt and so can tell.
+    """
     if task.code_prefix() is not None:
         return completion
     # Skip the reasoning: code in it is not the model's final answer.
-    reply = _END_OF_REASONING.split(completion.replace("\r\n", "\n"), maxsplit=1)[-1]
+    reply = (answer_of(completion) if answer is None else answer).replace("\r\n", "\n")
     blocks = [textwrap.dedent(block) for block in _FENCED_CODE.findall(reply)]
     # Prefer blocks that have definitions or only imports. The others are usually usage examples or sample output.
     definitions = [block for block in blocks if _DEFINITION.search(block) or _ONLY_IMPORTS.fullmatch(block)]

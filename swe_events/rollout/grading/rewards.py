@@ -6,10 +6,10 @@ async with open_grader(config) as grader:
 """
 
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 import anyio.to_thread
@@ -34,8 +34,12 @@ __all__ = ["Grader", "Score", "grade_workspace", "open_grader"]
 CONCURRENT_REWARDS = 64
 MAX_REWARD = 1e9
 
-Grader = Callable[[Task, str, bool], Awaitable[Score]]
-"""Scores a completion. Takes the task, the completion, and whether the length limit cut the completion off."""
+
+class Grader(Protocol):
+    """Scores a completion."""
+
+    async def __call__(self, task: Task, completion: str, cut_off: bool, answer: str | None = None, /) -> Score:
+        """`cut_off` says that the length limit ended it. `answer` is what follows its reasoning, if that is known."""
 
 
 @asynccontextmanager
@@ -73,7 +77,13 @@ async def grade_workspace(
 
 
 async def _score_by_tests(
-    config: Config, sandbox: Sandbox, repository_slots: anyio.Semaphore, task: Task, completion: str, cut_off: bool
+    config: Config,
+    sandbox: Sandbox,
+    repository_slots: anyio.Semaphore,
+    task: Task,
+    completion: str,
+    cut_off: bool,
+    answer: str | None = None,
 ) -> Score:
     """Score a completion by its task's tests. One that was cut off, or that breaks a cheating rule, scores 0.
 
@@ -81,7 +91,7 @@ async def _score_by_tests(
     """
 
     async def test() -> Score:
-        return Score.of(await run_tests(task, completion, sandbox))
+        return Score.of(await run_tests(task, completion, sandbox, answer))
 
     if cut_off:
         return Score.zero("cut off at the length limit")
@@ -89,7 +99,8 @@ async def _score_by_tests(
         async with repository_slots:
             return await grade_answer(task, config, completion)
     rules = load_rules(config.tasks.rules)
-    violation = first_violation(rules, evidence_in_answer(code_of(task, completion), task.solution or ""))
+    code = code_of(task, completion, answer)
+    violation = first_violation(rules, evidence_in_answer(code, task.solution or ""))
     return Score.of(violation) if violation else await retry_on_sandbox_error(test)
 
 
@@ -100,6 +111,7 @@ async def _score_by_function(
     task: Task,
     completion: str,
     _cut_off: bool,
+    _answer: str | None = None,
 ) -> Score:
     """Call the user's reward function. An exception, a timeout or a bad return value is a failure with no reward."""
     try:

@@ -51,6 +51,8 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)
     thinking: bool | None = None
     """The chat template's `enable_thinking` option. None leaves it unset."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The chat template's other variables, such as `reasoning_effort`."""
 
 
 class Refusal(Exception):

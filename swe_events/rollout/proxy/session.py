@@ -4,6 +4,7 @@ The requests come from the harness: an external agent program, or the built-in a
 the conversation is compacted: older messages are replaced with a summary, or truncated.
 """
 
+import re
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -235,13 +236,11 @@ class Session:
             ids, [sampling], list(stop), self._min_version, self._affinity, prompt.routed.inputs
         )
         sampled = generation.token_ids
-        without_end_token = sampled[:-1] if sampled[-1] in tokenizer.end_tokens else sampled
-        text = tokenizer.continuation(ids, without_end_token, keep_special=True)
+        text, end = tokenizer.reply_text(ids, sampled)
         first_stop = min((text.index(string) for string in stop if string in text), default=None)
         shown = text[:first_stop]
-        message = self._template.parse(shown, prompt.text, chat.tools)
-        # Mistral's templates want ids of exactly nine letters and digits.
-        message = replace(message, calls=tuple(replace(call, id=secrets.token_hex(5)[:9]) for call in message.calls))
+        message = self._template.parse(shown, prompt.text, chat.tools, end if shown == text else "")
+        message = _with_call_ids(message, chat.messages)
         node = self.recording.add(prompt, generation, message if shown == text else None)
         reply = Reply(message, generation.finish_reason, len(ids), len(sampled))
         self._prompt_tokens += len(prompt.new_token_ids)
@@ -258,6 +257,20 @@ def context_tokens(config: Config, template: ChatTemplate) -> int:
     if (config.agent.context_tokens or 0) > most:
         raise RunError(f"agent.context_tokens is over the {most} tokens that model and engine take; lower it")
     return min(config.agent.context_tokens or most, most - _UNUSABLE_TOKENS)
+
+
+def _with_call_ids(reply: ChatMessage, history: list[ChatMessage]) -> ChatMessage:
+    """Give each call a unique id of nine letters and digits, as Mistral's templates want.
+
+    Such an id that the model wrote is kept, since the call's result will cite it.
+    """
+    taken = {call.id for message in history for call in message.calls}
+    calls = []
+    for call in reply.calls:
+        is_usable = re.fullmatch("[A-Za-z0-9]{9}", call.id) and call.id not in taken
+        calls.append(call if is_usable else replace(call, id=secrets.token_hex(5)[:9]))
+        taken.add(calls[-1].id)
+    return replace(reply, calls=tuple(calls))
 
 
 def _readable_turn(kind: Literal["reply", "summary"], segment: int, inputs: list[ChatMessage], reply: Reply) -> Turn:

@@ -70,7 +70,7 @@ class _Message(BaseModel):
         )
 
 
-class _TemplateOptions(BaseModel):
+class _TemplateOptions(BaseModel, extra="allow"):
     enable_thinking: bool | None = None
 
 
@@ -107,8 +107,10 @@ class CompletionRequest(BaseModel, extra="allow"):
         """The request's conversation. `tool_choice="none"` leaves the tools out."""
         tools = [] if self.option("tool_choice") == "none" else self.tools or []
         messages = [message.as_chat_message() for message in self.messages]
-        options = self.chat_template_kwargs
-        return Chat(messages, tools, options.enable_thinking if options else None)
+        given = self.chat_template_kwargs or _TemplateOptions()
+        effort = self.option("reasoning_effort")
+        options = {} if effort is None else {"reasoning_effort": effort}
+        return Chat(messages, tools, given.enable_thinking, options | (given.model_extra or {}))
 
     def option(self, name: str) -> Any:
         """The value of an undeclared field, or None if the request does not set it."""
