@@ -127,5 +127,5 @@ async def open_plain_loop(config: Config, grades: dict | None = None) -> AsyncIt
 def _policy(config: Config, folder: Path) -> ShardedPolicy:
     policy = ShardedPolicy(folder, Ranks(torch.device("cpu")), config)
     policy.load_folder(folder)
-    policy.enable_tree_attention()
+    policy.prepare()
     return policy

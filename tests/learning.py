@@ -16,7 +16,7 @@ ALONE = Ranks(torch.device("cpu"))
 def load_sharded_policy(folder, ranks=ALONE, *overrides):
     policy = ShardedPolicy(folder, ranks, load_config(None, overrides))
     policy.load_folder(folder)
-    policy.enable_tree_attention()
+    policy.prepare()
     return policy
 
 

@@ -5,6 +5,8 @@ from typing import Any, Protocol
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
+from swe_events.models.head import run_to_head
+
 IMPLEMENTATION = "swe_events"
 """The name to give `set_attn_implementation` before calling `run_layers`."""
 
@@ -17,9 +19,9 @@ class Attention(Protocol):
 
 
 def run_layers(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-    """The last hidden states, [tokens, hidden], of unpadded tokens. `attention` decides which tokens each one sees."""
-    output = model.base_model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attention)
-    hidden: Tensor = output.last_hidden_state[0]
+    """The head's input, [tokens, hidden], for unpadded tokens. `attention` decides which tokens each one sees."""
+    inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+    hidden, _ = run_to_head(model, **inputs, use_cache=False, attend=attention)
     return hidden
 
 
@@ -32,15 +34,12 @@ def _attend(
     *,
     attend: Attention,
     scaling: float | None = None,
-    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """The function that `transformers` calls in each layer.
+    """The function that `transformers` calls in each layer. `self_check.py` makes sure that it ignores no argument.
 
     query, key, value: [1, heads, tokens, head size]. Returns [1, tokens, heads, value size].
     """
-    if softcap:
-        raise NotImplementedError("it caps its attention scores")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return attend(module.layer_idx, query, key, value, scaling or key.shape[-1] ** -0.5)[None], None
 

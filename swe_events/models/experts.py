@@ -1,15 +1,15 @@
-"""Reads the shape of a mixture of experts (MoE) from a model's config. Imports no torch.
-
-Routing replay, in which the trainer uses the experts that the engine chose, works only for the models in `FAMILIES`.
-"""
+"""Reads the shape of a mixture of experts (MoE) from a model's config. Imports no torch."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from swe_events.errors import RunError
-from swe_events.models.families import FAMILIES
+from swe_events.models.context import text_config
 
-_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_LAYER_KEYS = ("num_hidden_layers", "num_layers", "n_layers")
+_PER_LAYER_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_PER_TOKEN_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_SWITCHES = ("is_moe", "enable_moe_block")
 
 
 class ExpertShape(NamedTuple):
@@ -22,18 +22,21 @@ class ExpertShape(NamedTuple):
 
 
 def expert_shape(config: Mapping[str, Any]) -> ExpertShape | None:
-    """The model's MoE shape, or None if it is dense. Raises `RunError` if its routing cannot be replayed."""
-    sections = [config, *(value for value in config.values() if isinstance(value, dict))]
-    counts = (section[key] for section in sections for key in _COUNT_KEYS if section.get(key))
-    count = next(counts, None)
-    if not count:
+    """The MoE shape of the model, or of its text model if it is multimodal. None if it is dense."""
+    text = text_config(config)
+    settings = {**text, **(text.get("ffn_config") or {})}
+    per_layer = _first(settings, _PER_LAYER_KEYS)
+    if per_layer < 2 or any(settings.get(switch) is False for switch in _SWITCHES):
         return None
-    if config.get("model_type") not in FAMILIES:
-        raise RunError(
-            f"the model is a mixture of experts ({config.get('model_type')}) whose routing cannot be replayed; "
-            f"choose a dense model, or one of {', '.join(FAMILIES)}"
-        )
-    try:
-        return ExpertShape(config["num_hidden_layers"], config["num_experts_per_tok"], count)
-    except KeyError as error:
-        raise RunError(f"the model's config.json lacks {error}; add it") from error
+    layers = _first(settings, _LAYER_KEYS) or len(settings.get("layers_block_type") or ())  # As in Nemotron-H.
+    shape = ExpertShape(layers, _first(settings, _PER_TOKEN_KEYS), per_layer)
+    if not shape.layers or not shape.per_token:
+        missing = _PER_TOKEN_KEYS if shape.layers else _LAYER_KEYS
+        raise RunError(f"the model's config.json lacks {missing[0]!r}; add it")
+    return shape
+
+
+def _first(settings: Mapping[str, Any], keys: tuple[str, ...]) -> int:
+    """The value of the first of these settings that is set, or 0. A list has the same number for every layer."""
+    value = next((settings[key] for key in keys if settings.get(key)), 0)
+    return int(max(value) if isinstance(value, list) else value)

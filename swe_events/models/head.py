@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, linear
 from transformers import PreTrainedModel
+from transformers.utils.generic import ModelOutput
 
 _TRANSFORM = "swe_events_head_transform"
 _TINY_LOGIT = 2.0**-20
@@ -24,6 +25,23 @@ class HeadTransform(NamedTuple):
     cap: float | None = None
 
 
+def run_to_head(model: PreTrainedModel, **inputs: Any) -> tuple[Tensor, ModelOutput]:
+    """Run the model on one sequence, but not its head. Returns the head's input, [tokens, hidden], and the output."""
+    head = model.get_output_embeddings()
+    hidden = []
+
+    def skip_head(states: Tensor) -> Tensor:
+        hidden.append(states.flatten(0, -2))
+        return states.new_zeros(*states.shape[:-2], 0, len(head.weight))
+
+    head.forward = skip_head
+    try:
+        output = model(**inputs)
+    finally:
+        del head.forward
+    return torch.cat(hidden) if len(hidden) > 1 else hidden[0], output
+
+
 def measure_head(model: PreTrainedModel) -> None:
     """Measure the model's `HeadTransform`, and store it on the model.
 
@@ -37,7 +55,7 @@ def measure_head(model: PreTrainedModel) -> None:
         return probe
 
     with model.get_output_embeddings().register_forward_hook(replace_logits):
-        output = model(torch.tensor([[1]], device=model.device), use_cache=False)
+        output = model(input_ids=torch.tensor([[1]], device=model.device), use_cache=False)
         tiny, huge = output.logits[0, 0, :2].tolist()
     divisor = float(f"{_TINY_LOGIT / tiny:.6g}")  # Round off the measurement's error, to get the config's value.
     is_capped = huge < _HUGE_LOGIT / divisor / 2

@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from swe_events.models.families import family_of
 from swe_events.weights.tensors import TensorSpec
 
 BLOCK = 16
@@ -25,8 +24,9 @@ def quantization_config(model_type: str) -> dict[str, Any]:
 
     Only weights are quantised, as the trainer could not reproduce an engine's rounded activations.
     """
-    family = family_of(model_type)
-    ignored = ["lm_head", "*.gate", *(family.unquantised if family else ())]
+    ignored = ["lm_head", "*.gate"]
+    if model_type in ("deepseek_v3", "kimi_k2"):  # SGLang cannot merge their attention matrices if those are quantised.
+        ignored.append("*.self_attn.*")
     return {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": BLOCK, "ignore": ignored}
 
 

@@ -1,29 +1,30 @@
-"""Loading a causal language model for tree attention, and checking that its logits still match the stock model's.
-
-Tree attention (`tree_attention.py`) computes a prefix that several sequences share only once. The stock model is the
-same model with the attention that `transformers` gives it.
-"""
+"""Loading a causal language model, and preparing it for the method that computes it (`methods.py`)."""
 
 from pathlib import Path
 
 import numpy as np
+import structlog
 import torch
 from transformers import PreTrainedModel
 
 from swe_events.errors import RunError, one_line
-from swe_events.models.attention import IMPLEMENTATION, run_layers
 from swe_events.models.building import load_model
-from swe_events.models.head import head_logits, measure_head
+from swe_events.models.methods import Method
 from swe_events.models.precision import fuse_activations
-from swe_events.models.prefix_tree import ChunkedTree, PrefixTree, TokenSequence
-from swe_events.models.routers import Routers
-from swe_events.models.tree_attention import TreeAttention
+from swe_events.models.self_check import Choice, Comparison, choose_method
+
+log = structlog.get_logger(__name__)
+
+_CHOICE = "swe_events_choice"
+_choices: dict[str, Choice] = {}
+"""By config, as a process may load several models of one shape."""
 
 
 def load_policy(folder: Path, device: str = "cpu", *, trust_remote_code: bool = False) -> PreTrainedModel:
-    """Load a model for tree attention. Its parameters are fp32, whatever dtype the folder stores them in."""
+    """Load and prepare a model. Its parameters are fp32, whatever dtype the folder stores them in."""
     model = load_model(folder, choose_device(device), trust_remote_code=trust_remote_code)
-    switch_to_tree_attention(model)
+    choose_for(model, model.device)
+    prepare_policy(model)
     return model
 
 
@@ -34,52 +35,45 @@ def choose_device(device: str) -> torch.device:
     return torch.device(device)
 
 
-def context_length(model: PreTrainedModel) -> int:
-    """The longest context supported. It is capped at any sliding window, which tree attention does not implement."""
-    limits = [getattr(model.config, key, None) for key in ("max_position_embeddings", "sliding_window")]
-    return int(min((limit for limit in limits if limit), default=2048))
+def choose_for(model: PreTrainedModel, device: torch.device) -> Choice:
+    """Choose how to compute the model, which needs no weights yet. Raises `RunError` if no method is right for it."""
+    key = f"{type(model).__name__} {device} {model.config.to_json_string()}"
+    if key not in _choices:
+        try:
+            with torch.enable_grad():
+                _choices[key] = choose_method(model.config, device)
+        except Exception as error:
+            raise _unsupported(model, error) from error
+    choice = _choices[key]
+    if choice.reason:
+        log.info("not using tree attention", method=choice.method.value, model_has=choice.reason)
+    setattr(model, _CHOICE, choice)
+    return choice
+
+
+def choice_of(model: PreTrainedModel) -> Choice:
+    """What `choose_for` chose for this model."""
+    choice: Choice = getattr(model, _CHOICE)
+    return choice
 
 
 @torch.no_grad()
-def switch_to_tree_attention(model: PreTrainedModel) -> None:
-    """Switch the model to tree attention, and raise `RunError` unless its logits match the stock model's.
-
-    The check rejects models that tree attention would silently compute wrongly, such as those with recurrent layers.
-    Also measures the output head's logit scaling and capping, and fuses GELU activations.
-    """
-    sequences = np.array([[1, 2, 3], [1, 4, 2]])
-    tree = ChunkedTree(PrefixTree([TokenSequence(tokens) for tokens in sequences]), sequences.size)
-    [chunk] = tree.chunks
-    rows = [row for number in range(len(sequences)) for row in tree.locate(number, np.arange(3))[1].tolist()]
-    routers = Routers(model)
-    inputs = torch.tensor(sequences, device=model.device)
-    with routers.routing():
-        measure_head(model)
-    with routers.routing():
-        stock = model(inputs, use_cache=False, output_hidden_states=True)
-    expected = stock.logits.flatten(0, 1).float()
-    largest = expected.abs().max().item()  # Scale the tolerance by this, as rounding errors grow with the logits.
-    tolerance = max(1e-3, 5e-4 * largest) if model.dtype == torch.float32 else 0.05 * largest
-    from_head = head_logits(model, stock.hidden_states[-1].flatten(0, 1))
-    if not torch.allclose(from_head, expected, rtol=1e-3, atol=tolerance):
-        raise RunError(
-            f"{type(model).__name__} is not supported: its logits are not finite, or its head does more than "
-            "multiply, scale and cap; choose another model"
-        )
+def prepare_policy(model: PreTrainedModel) -> None:
+    """Once the weights are in, switch to the chosen attention, and check a few of the real model's logits."""
+    method, attention, _ = choice_of(model)
     try:
-        model.set_attn_implementation(IMPLEMENTATION)
-        forced = None
-        if routers.layers:  # Force the stock model's expert choices, as rounding could flip a near tie.
-            stock_rows = [rows.index(row) for row in range(chunk.size)]
-            forced = routers.own_choices()[stock_rows]
-        tokens = torch.tensor(tree.tokens(chunk), device=model.device)
-        positions = torch.tensor(chunk.positions(), device=model.device)
-        with routers.routing(forced):
-            logits = head_logits(model, run_layers(model, tokens, positions, TreeAttention(chunk, {})))
-        torch.testing.assert_close(logits[rows], expected, rtol=1e-3, atol=tolerance)
+        tolerance = 1e-3 if model.dtype == torch.float32 else 0.05
+        if method is not Method.TREE:
+            model.set_attn_implementation(attention)
+        comparison = Comparison(model, [np.array([1, 2, 3]), np.array([1, 4, 2])], tolerance)
+        model.set_attn_implementation(attention)
+        problem = comparison.problem(method)
+        if problem:
+            raise RunError(f"with its real weights, {problem}")
     except Exception as error:
-        raise RunError(
-            f"{type(model).__name__} is not supported: with shared prefixes its output differs "
-            f"({one_line(error, 80)}); choose a model with plain attention, such as Llama, Qwen or Mistral"
-        ) from error
+        raise _unsupported(model, error) from error
     fuse_activations(model)
+
+
+def _unsupported(model: PreTrainedModel, error: Exception) -> RunError:
+    return RunError(f"{type(model).__name__} is not supported: {one_line(error)}; choose another model")

@@ -7,6 +7,7 @@ This is the walk of AReaL-DTA (https://arxiv.org/abs/2602.00482).
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -49,10 +50,14 @@ class Branch:
 
 
 class PrefixTree:
-    """The sequences, with every shared prefix held once. It has at most one branch for each sequence."""
+    """The sequences, with every shared prefix held once. It has at most one branch for each sequence.
 
-    def __init__(self, sequences: Sequence[TokenSequence]) -> None:
+    Branches start only at multiples of `alignment`, and repeat the shared tokens since the last one.
+    """
+
+    def __init__(self, sequences: Sequence[TokenSequence], alignment: int = 1) -> None:
         self.sequences = sequences
+        self.alignment = alignment
         self.root = Branch(-1, 0, 0, None)
         self.branches: list[Branch] = []
         """Parents come before their children. The root, which has no tokens, is left out."""
@@ -87,6 +92,8 @@ class PrefixTree:
             candidates = branch.children.setdefault((position, int(sequence.tokens[position])), [])
             for child in candidates:
                 shared = _shared_until(sequence, self.sequences[child.sequence], position)
+                if shared < len(sequence.tokens):
+                    shared -= shared % self.alignment
                 if shared > position:
                     branch = child
                     position = shared
@@ -149,6 +156,11 @@ class TreeChunk:
     runs: list[TokenRun] = field(default_factory=list)
     ancestor_blocks: list[Block] = field(default_factory=list)
 
+    @property
+    def parent(self) -> int | None:
+        """For a chunk of one run, the chunk that holds the token before it."""
+        return self.ancestor_blocks[-1].source if self.ancestor_blocks else None
+
     def blocks(self) -> list[Block]:
         """The blocks that cover the chunk's attention: first each run's to itself, then those to its ancestors."""
         return [Block(run.rows, self.number, run.rows, is_causal=True) for run in self.runs] + self.ancestor_blocks
@@ -171,6 +183,11 @@ class ChunkedTree:
         self._runs: dict[Branch, list[TokenRun]] = {tree.root: []}
         self._last_blocks: dict[tuple[int, int, int], int] = {}
         """The index of the newest chunk's last block with these keys: their chunk, first row and end row."""
+        self._fill(max_tokens, weights)
+
+    def _fill(self, max_tokens: int, weights: Weights) -> None:
+        """Divide the tree into chunks."""
+        tree = self._tree
         depth = max((branch.stop for branch in tree.branches), default=0)
         weight_before = np.append(0, weights(np.arange(depth, dtype=float)).cumsum())
         subtree_weights = _subtree_weights(tree, weight_before)
@@ -245,6 +262,22 @@ class ChunkedTree:
             stop = branch.start
             branch = branch.parent
         return path[::-1]
+
+
+class ChunkedRuns(ChunkedTree):
+    """A prefix tree in chunks of one run each, which starts where its parent ends, as a model's own cache needs.
+
+    Chunks are cut at multiples of the tree's alignment, even if `max_tokens` is less.
+    """
+
+    def _fill(self, max_tokens: int, weights: Weights) -> None:
+        size = max(self._tree.alignment, max_tokens - max_tokens % self._tree.alignment)
+        for branch in _depth_first(self._tree):
+            forks = sorted({branch.start, branch.stop, *(position for position, _ in branch.children)})
+            for first, last in pairwise(forks):
+                for start in range(first, last, size):
+                    self._start_chunk()
+                    self._add_run(branch, start, min(start + size, last))
 
 
 def _subtree_weights(tree: PrefixTree, weight_before: Floats) -> dict[Branch | None, float]:

@@ -6,7 +6,7 @@ from swe_events.config import Config
 from swe_events.config.settings import TrainerConfig
 from swe_events.events import StepSettings
 
-ARITHMETIC = 2
+ARITHMETIC = 3
 """The version of the trainer's arithmetic. Raise it with any change that rounds a step differently."""
 
 

@@ -95,7 +95,7 @@ def fine_tune(
     learner = Learner(policy, Objective(advantage=lambda rewards: [1.0] * len(rewards)))
     done = checkpoints.load(learner)
     learner.round_masters()
-    policy.enable_tree_attention()
+    policy.prepare()
     say(f"Resuming after step {done}" if done else f"Training on {len(examples)} conversations for {steps} steps")
 
     dtype = ranks.gather(choose_compute_dtype(config.model, ranks.device).encode())[0].decode()

@@ -12,8 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedConfig
 
+from swe_events.errors import RunError
 from swe_events.models.attention import Attention
+from swe_events.models.self_check import Choice
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,22 @@ class ContextGroup:
     rank: int = 0
     size: int = 1
     process_group: dist.ProcessGroup | None = None
+
+    def check_fits(self, config: PreTrainedConfig, choice: Choice) -> None:
+        """Raise `RunError` unless this model's attention can be divided over the group."""
+        if self.size == 1:
+            return
+        if choice.reason:
+            raise RunError(
+                f"trainer.context_parallel needs tree attention, and the model has {choice.reason}; "
+                "set it to 1, and lower trainer.micro_batch_tokens to save memory"
+            )
+        heads = config.get_text_config().num_attention_heads
+        if heads % self.size:
+            raise RunError(
+                f"trainer.context_parallel = {self.size} does not divide the model's {heads} attention heads; "
+                "choose a number that does"
+            )
 
     def own_rows(self, tokens: int) -> range:
         """The rows of a micro-batch that this rank computes. All ranks have as many, so some may be past the end."""

@@ -7,7 +7,6 @@ serve them.
 import json
 import math
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,30 +15,21 @@ import numpy as np
 import structlog
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from swe_events.events import Metrics, StepSettings
-from swe_events.models.attention import run_layers
 from swe_events.models.dtensors import local, sharded_like
-from swe_events.models.precision import computing_in
-from swe_events.models.prefix_tree import Indices
-from swe_events.models.tree_attention import TreeAttention
-from swe_events.rl.losses import LossInputs, kept_kl, replayed_log_probs
 from swe_events.rl.objective import Objective
 from swe_events.trainer.episode import Episode
 from swe_events.trainer.metrics import StepStats, step_metrics
 from swe_events.trainer.muon import Muon
 from swe_events.trainer.packing import (
-    KeptLogits,
     PackedBatch,
-    all_logits,
-    kept_logits,
     pack,
-    to_device,
     token_tree,
 )
 from swe_events.trainer.partition import Held, RankBatch, Selection, gather_summaries, partition_batch, select
 from swe_events.trainer.pass_order import ChunkNeeds, order_passes
+from swe_events.trainer.passes import Passes
 from swe_events.trainer.sharded_policy import ShardedPolicy
 
 log = structlog.get_logger(__name__)
@@ -139,16 +129,18 @@ class Learner:
             settings.micro_batch_tokens,
             weights if rank_batch.mean_position else np.ones_like,
             skip_forced=settings.replay_keep_sets,
+            method=self.policy.method,
         )
         needs = json.dumps([(chunk.size, chunk.last_reader) for chunk in packed.tree.chunks]).encode()
         order = order_passes([[ChunkNeeds(*chunk) for chunk in json.loads(each)] for each in self._ranks.gather(needs)])
-        passes = _Passes(self, packed, rank_batch, settings)
+        passes_over = partial(Passes, self.policy, self.reference, self.objective.loss, rank_batch, settings)
+        passes = passes_over(packed)
         fillers = []
         with torch.set_grad_enabled(rank_batch.learning):
             for is_forward, chunks in order:
                 chunk = chunks[self._ranks.rank]
                 if chunk is None and is_forward:
-                    fillers.append(_Passes(self, PackedBatch.filler(), rank_batch, settings))
+                    fillers.append(passes_over(PackedBatch.filler()))
                     fillers[-1].forward(0)
                 elif chunk is None:
                     fillers.pop().backward(0)
@@ -208,138 +200,3 @@ class Learner:
             for key, rows in {"master": master, **moments}.items():
                 state[f"{key}/{name}"] = rows if key == "step" else sharded_like(self._parameters[name], rows)
         return state
-
-
-class _Held(NamedTuple):
-    """What a micro-batch keeps in memory between its forward and its backward pass."""
-
-    attention: TreeAttention
-    reference_attention: TreeAttention
-    forced_experts: Tensor | None
-    predicted: Tensor
-    """The indices of the sampled tokens that `log_probs` is for."""
-    log_probs: Tensor
-    penalty: Tensor
-
-
-class _Passes:
-    """The forward and backward passes over one rank's micro-batches. None of them waits for the device.
-
-    A segment may span many micro-batches, and a loss must see it whole. So a loss is computed on detached log-probs
-    once a segment's last micro-batch has run, and its gradient waits for each micro-batch's backward pass.
-    """
-
-    def __init__(self, learner: Learner, packed: PackedBatch, rank_batch: RankBatch, settings: StepSettings) -> None:
-        self._policy = learner.policy
-        self._reference = learner.reference if settings.kl_weight else None
-        self._loss = learner.objective.loss
-        self._packed = packed
-        self._rank_batch = rank_batch
-        self._settings = settings
-        self._ranks = learner.policy.ranks
-        self._to_device = partial(to_device, device=self._ranks.device)
-        self._held: dict[int, _Held] = {}
-        self._log_probs = torch.zeros(len(packed.sampled.ids), device=self._ranks.device)
-        self._log_prob_gradients = torch.zeros_like(self._log_probs)
-        self._sums: dict[str, Tensor | float] = defaultdict(float)
-        self._loss_metrics: dict[str, Tensor | float] = defaultdict(float)
-
-    def forward(self, number: int) -> None:
-        """Compute a micro-batch's log-probs and KL penalty, and the loss of the segments that it completes."""
-        micro = self._packed.micro_batches[number]
-        chunk = micro.chunk
-        context = self._ranks.context
-        own_rows = context.own_rows(chunk.size)
-        rows = np.minimum(own_rows, chunk.size - 1)  # Rows past the end repeat the last, and nothing reads them.
-        real_rows = len(range(chunk.size)[own_rows.start : own_rows.stop])
-        is_own = (own_rows.start <= micro.predictors) & (micro.predictors < own_rows.stop)
-        tokens = self._to_device(self._packed.tree.tokens(chunk)[rows])
-        positions = self._to_device(chunk.positions()[rows])
-        predictors = self._to_device(micro.predictors[is_own] - own_rows.start)
-        engine_experts = self._packed.tree.experts(chunk)
-        experts = None if engine_experts is None else self._to_device(engine_experts[rows])
-        forced_experts = experts if self._settings.replay_routing else None
-
-        def logits_of(attention: TreeAttention, model: PreTrainedModel) -> KeptLogits:
-            with computing_in(self._settings.compute_dtype, self._ranks.device):
-                hidden = run_layers(model, tokens, positions, context.distribute(attention, chunk.size))
-                return self._logits(model, hidden.index_select(0, predictors), micro.predicted[is_own])
-
-        attention = TreeAttention(chunk, {n: held.attention for n, held in self._held.items()})
-        with self._policy.routers.routing(forced_experts):
-            kept = self._policy.run(partial(logits_of, attention))
-        log_probs = replayed_log_probs(*kept)
-        self._sums["computed_tokens"] += real_rows
-        if experts is not None:
-            self._sums["routed_tokens"] += real_rows
-            self._sums["rerouted_tokens"] += self._policy.routers.rerouted(experts)[:real_rows].sum()
-
-        reference_attention = TreeAttention(chunk, {n: held.reference_attention for n, held in self._held.items()})
-        penalty = log_probs.new_zeros(())
-        if self._reference:
-            with torch.no_grad():
-                reference = self._reference.run(partial(logits_of, reference_attention))
-            reference_kl = kept_kl(kept.logits, reference.logits).sum()
-            penalty = self._settings.kl_weight * reference_kl
-            self._sums["reference_kl"] += reference_kl.detach()
-            self._sums["loss"] += penalty.detach() / self._rank_batch.batch_tokens
-
-        predicted = self._to_device(micro.predicted[is_own])
-        self._log_probs[predicted] = log_probs.detach()
-        if len(micro.predicted):  # Fill in the log-probs that the group's other ranks computed.
-            all_predicted = self._to_device(micro.predicted)
-            self._log_probs[all_predicted] = context.sum(self._log_probs[all_predicted])
-        if len(micro.completed):
-            self._compute_loss(micro.completed)
-        self._held[number] = _Held(attention, reference_attention, forced_experts, predicted, log_probs, penalty)
-
-    def _logits(self, model: PreTrainedModel, hidden: Tensor, indices: Indices) -> KeptLogits:
-        sampled = self._packed.sampled
-        tokens = sampled.ids[indices]
-        temperatures = sampled.temperatures[indices]
-        if self._settings.replay_keep_sets:
-            return kept_logits(model, hidden, sampled.keep_sets.select(indices), tokens, temperatures)
-        return all_logits(model, hidden, tokens, temperatures)
-
-    def _compute_loss(self, indices: Indices) -> None:
-        """Compute the loss of these sampled tokens, which are whole segments, and its gradient at their log-probs."""
-        sampled = self._packed.sampled
-        on_device = self._to_device(indices)
-        log_probs = self._log_probs[on_device].requires_grad_(self._rank_batch.learning)
-        _, sequences = np.unique(sampled.segments[indices], return_inverse=True)
-        inputs = LossInputs(
-            log_probs=log_probs.clone(),  # A user's loss may change it in place, which a leaf does not allow.
-            engine_log_probs=self._to_device(sampled.engine_log_probs[indices]),
-            advantages=self._to_device(sampled.advantages[indices]),
-            sequences=self._to_device(sequences),
-            settings=self._settings,
-        )
-        outputs = self._loss(inputs)
-        loss = outputs.token_losses.sum()
-        if self._rank_batch.learning:
-            self._log_prob_gradients[on_device] = torch.autograd.grad(loss, log_probs)[0]
-        if self._ranks.context.rank == 0:  # All ranks of a group compute the same loss, so only one counts it.
-            self._sums["loss"] += loss.detach() / self._rank_batch.batch_tokens
-            for name, value in outputs.metrics.items():
-                self._loss_metrics[name] += value
-
-    def backward(self, number: int) -> None:
-        """Backpropagate through a micro-batch, and free it. All that attend to it must have gone back already."""
-        held = self._held.pop(number)
-        if not self._rank_batch.learning:
-            return
-        # This has the gradient of the loss. Attention adds what later micro-batches owe to this one's keys and values.
-        surrogate = (held.log_probs * self._log_prob_gradients[held.predicted]).sum() + held.penalty
-        with self._policy.routers.routing(held.forced_experts):
-            # Scale by the number of ranks, to turn FSDP's mean gradient into a sum.
-            (surrogate / (self._rank_batch.batch_tokens / self._ranks.size)).backward()
-
-    def statistics(self) -> StepStats:
-        """This rank's statistics, once all passes have run."""
-        stats = StepStats()
-        for name, value in self._sums.items():
-            setattr(stats, name, float(value))
-        stats.loss_metrics.update({name: float(value) for name, value in self._loss_metrics.items()})
-        if self._ranks.context.rank == 0 and len(self._log_probs):
-            stats.add_log_ratios(self._log_probs.cpu() - torch.from_numpy(self._packed.sampled.engine_log_probs))
-        return stats

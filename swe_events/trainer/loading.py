@@ -68,7 +68,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
     if found and checkpoint:
         saving.load(found, learner.state())
     learner.round_masters()
-    policy.enable_tree_attention()
+    policy.prepare()
     return Loaded(learner, checkpoint)
 
 
@@ -97,5 +97,5 @@ def load_reference(config: Config, ranks: Ranks) -> ShardedPolicy:
     reference = ShardedPolicy(folder, ranks, config)
     reference.load_folder(folder)
     reference.load_master_weights({name: local(parameter) for name, parameter in reference.model.named_parameters()})
-    reference.enable_tree_attention()
+    reference.prepare()
     return reference

@@ -7,7 +7,8 @@ See https://kellerjordan.github.io/posts/muon/.
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from swe_events.models.dtensors import first_element, gathered, local
 from swe_events.trainer.sharded_policy import ShardedPolicy, decoder_layers
@@ -36,9 +37,14 @@ class Muon:
     """Optimises the matrices inside the decoder layers, except MoE routers. AdamW optimises the other parameters."""
 
     def __init__(self, policy: ShardedPolicy) -> None:
-        layers = decoder_layers(policy.model)
-        matrices = {parameter for layer in layers for parameter in layer.parameters() if parameter.dim() > 1}
-        matrices -= policy.routers.parameters()
+        self._owners = {
+            parameter: module
+            for layer in decoder_layers(policy.model)
+            for module in layer.modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if _is_matrix(module, name, parameter)
+        }
+        matrices = self._owners.keys() - policy.routers.parameters()
         self._parameters = {
             name: parameter for name, parameter in policy.model.named_parameters() if parameter in matrices
         }
@@ -57,10 +63,26 @@ class Muon:
 
     def _update(self, name: str, rows: Tensor) -> Tensor:
         """This rank's rows of the whole matrix's orthogonalised update."""
-        if rows.dim() == 3:  # Stacked experts are whole on each rank, so no gather is needed.
-            # Split a fused gate and up projection, to orthogonalise its two matrices separately.
-            matrices = rows.unflatten(1, (2 if "gate_up" in name else 1, -1))
-            return orthogonal_update(matrices).flatten(1, 2)
         parameter = self._parameters[name]
+        if rows.dim() == 3:  # Stacked experts are whole on each rank, so no gather is needed.
+            return _gate_and_up_update(self._owners[parameter], rows) if "gate_up" in name else orthogonal_update(rows)
         update = orthogonal_update(gathered(parameter, rows))
         return update.flatten()[first_element(parameter) :][: rows.numel()].view_as(rows)
+
+
+def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
+    """Whether a parameter is a linear map or a stack of them, and not a table, a convolution, a bias or a decay."""
+    if parameter.dim() == 3:
+        return not isinstance(module, nn.Conv1d) and min(parameter.shape[1:]) > 1
+    return parameter.dim() == 2 and name == "weight" and isinstance(module, nn.Linear | Conv1D)
+
+
+def _gate_and_up_update(experts: nn.Module, fused: Tensor) -> Tensor:
+    """Orthogonalise the experts' gate and up projections separately. `transformers` says how the two are fused."""
+    is_transposed = getattr(experts, "is_transposed", False)
+    by_output = fused.mT if is_transposed else fused
+    if getattr(experts, "is_concatenated", True):
+        update = orthogonal_update(by_output.unflatten(1, (2, -1)))
+    else:
+        update = orthogonal_update(by_output.unflatten(1, (-1, 2)).transpose(1, 2)).transpose(1, 2)
+    return update.flatten(1, 2).mT if is_transposed else update.flatten(1, 2)

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from swe_events.events import KeepSets
 from swe_events.models.head import head_logits, head_logits_at
+from swe_events.models.methods import Method
 from swe_events.models.prefix_tree import ChunkedTree, Indices, PrefixTree, TokenSequence, TreeChunk, Weights
 from swe_events.trainer.episode import Episode
 
@@ -85,6 +86,7 @@ def pack(
     weights: Weights = np.ones_like,
     *,
     skip_forced: bool = False,
+    method: Method = Method.TREE,
 ) -> PackedBatch:
     """Pack episodes into micro-batches of at most `max_tokens` tokens. A shared prefix is in only one of them.
 
@@ -92,7 +94,7 @@ def pack(
     alone in its keep-set.
     """
     segments = [segment for episode in episodes for segment in _segment_inputs(episode, skip_forced)]
-    tree = ChunkedTree(PrefixTree([sequence for sequence, _ in segments]), max_tokens, weights)
+    tree = method.chunked([sequence for sequence, _ in segments], max_tokens, weights)
     located = [tree.locate(number, predictors) for number, (_, predictors) in enumerate(segments)]
     rows = _joined([rows for _, rows in located])
     predicted_in = _joined([chunks for chunks, _ in located])

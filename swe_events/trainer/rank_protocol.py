@@ -15,14 +15,11 @@ from pydantic import BaseModel
 
 from swe_events.config import Config
 from swe_events.events import BatchChosen
-from swe_events.models.experts import expert_shape
-from swe_events.models.policy import context_length
 from swe_events.store import Store
 from swe_events.trainer.batching.buffer import HeldEpisode
 from swe_events.trainer.batching.holders import EpisodeRecords, Holders
 from swe_events.trainer.checkpoints.checkpointer import Place
 from swe_events.trainer.environment import environment
-from swe_events.trainer.episode import ModelLimits
 from swe_events.trainer.learner import Learner, StepResult
 from swe_events.trainer.loading import load_reference
 
@@ -61,14 +58,7 @@ class Rank(ABC):
         self._store = store
         self._learner = learner
         self._ranks = learner.policy.ranks
-        model = learner.policy.model
-        limits = ModelLimits(
-            len(model.get_output_embeddings().weight),
-            context_length(model),
-            expert_shape(model.config.to_dict()),
-            learner.policy.routers.layers,
-        )
-        self.holders = Holders(store, run_id, self._ranks, limits)
+        self.holders = Holders(store, run_id, self._ranks, learner.policy.limits())
 
     def worker_loop(self) -> None:
         """On ranks above 0, run the commands that rank 0 broadcasts until told to stop."""

@@ -21,14 +21,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.models.building import allocate, empty_model, loading, model_for_files, was_untied
+from swe_events.models.context import context_length
 from swe_events.models.dtensors import local
 from swe_events.models.hub import companion_files, read_config
+from swe_events.models.methods import Method
 from swe_events.models.packed_format import packed_specs
-from swe_events.models.policy import switch_to_tree_attention
+from swe_events.models.policy import choose_for, prepare_policy
 from swe_events.models.routers import Routers
 from swe_events.models.slices import saved_shapes
 from swe_events.models.stored import StoredTensors, as_tensor
 from swe_events.trainer.distributed import Ranks
+from swe_events.trainer.episode import ModelLimits
 from swe_events.trainer.published import PublishedWeights
 from swe_events.trainer.quantiser import Quantiser
 from swe_events.trainer.work import WorkModel
@@ -58,7 +61,7 @@ class ShardedPolicy:
     """This rank's shard of the model. It runs forward passes, and loads and exports weights by published name."""
 
     def __init__(self, folder: Path, ranks: Ranks, config: Config, specs: Sequence[TensorSpec] = ()) -> None:
-        """Build the model from the folder's config, with no weights. Once they are in, call `enable_tree_attention`.
+        """Build the model from the folder's config, with no weights. Once they are in, call `prepare`.
 
         It publishes the tensors of the folder's weight files, or else `specs`: those that its run has published.
         """
@@ -81,15 +84,13 @@ class ShardedPolicy:
             folder, config.model.dtype, config.model.quantization, untie=was_untied(self.model)
         )
         """The config and tokenizer files to publish, by name."""
-        heads = self.model.config.get_text_config().num_attention_heads
-        if heads % ranks.context.size:
-            raise RunError(
-                f"trainer.context_parallel = {ranks.context.size} does not divide the model's {heads} attention heads; "
-                "choose a number that does"
-            )
+        choice = choose_for(self.model, ranks.device)
+        self.method = choice.method
+        ranks.context.check_fits(self.model.config, choice)
         self._root = _Root(self.model)
         layers = decoder_layers(self.model)
-        if config.trainer.activation_checkpointing:
+        # The other methods compute each micro-batch again in any case, and a layer must not write to its cache twice.
+        if config.trainer.activation_checkpointing and self.method is Method.TREE:
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         precision = MixedPrecisionPolicy(dtype if mixed_precision else None, torch.float32, cast_forward_inputs=False)
@@ -124,10 +125,16 @@ class ShardedPolicy:
         result: Result = self._root(compute)
         return result
 
-    def enable_tree_attention(self) -> None:
-        """Switch to attention that computes a shared prefix once. Raises `RunError` if that changes the logits."""
-        with torch.no_grad():
-            self.run(switch_to_tree_attention)
+    def prepare(self) -> None:
+        """Get the model ready to run. Raises `RunError` if its logits are not those of the stock model."""
+        with torch.no_grad(), self.routers.routing():  # This also shows which layers choose experts.
+            self.run(prepare_policy)
+
+    def limits(self) -> ModelLimits:
+        """What an episode must fit to be trained on. Call `prepare` first."""
+        vocabulary = len(self.model.get_output_embeddings().weight)
+        context = context_length(self.model.config.to_dict())
+        return ModelLimits(vocabulary, context, self.routers.shape, self.routers.choosing_layers())
 
     def holds_part_of(self, chunk: Chunk) -> bool:
         """Whether an element of a published tensor's chunk may be in this rank's shard of the model."""

@@ -24,8 +24,11 @@ class WorkModel(NamedTuple):
         parameters = [parameter for layer in layers for parameter in layer.parameters()]
         # Experts are stacked in tensors of three axes, and a token uses only some of them.
         per_token = sum(parameter.numel() * (expert_share if parameter.ndim == 3 else 1) for parameter in parameters)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return cls(per_token, 2 * len(layers) * config.num_attention_heads * head_size)
+        text = config.to_dict()
+        recurrent = sum(kind in ("linear_attention", "conv") for kind in text.get("layer_types") or ())
+        heads_width = (text.get("num_attention_heads") or 0) * (text.get("head_dim") or 0)
+        width = heads_width or config.hidden_size
+        return cls(per_token or 1, 2 * (len(layers) - recurrent) * width)
 
     def of_tree(self, tree: PrefixTree) -> float:
         return self.per_token * len(tree) + self.per_pair * tree.attended_pairs()

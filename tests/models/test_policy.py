@@ -1,16 +1,12 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 import transformers
 
 from swe_events.engines.local.attention import KVCache, NewNodes, forward_requests
-from swe_events.errors import RunError
 from swe_events.models.attention import run_layers
 from swe_events.models.head import head_logits, head_logits_at
-from swe_events.models.hub import check_model
-from swe_events.models.policy import context_length, load_policy
+from swe_events.models.policy import load_policy
 from swe_events.models.prefix_tree import ChunkedTree, PrefixTree, TokenSequence
 from swe_events.models.tree_attention import TreeAttention
 
@@ -40,7 +36,7 @@ def tree_states(model, sequences):
     return [torch.stack([states[chunk][row] for chunk, row in path]) for path in places]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gpt2", "gpt_neox", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite", "gpt2", "gpt_neox", "phi3"])
 def test_trees_of_any_shape_give_the_logits_of_separate_sequences(tmp_path, family):
     stock, model = save(tmp_path, family), load_policy(tmp_path)
     sequences = [[3, 4, 5], [3, 4, 6, 7], [8, 9], [7], [*range(30), 1], [*range(30), 2, 3]]
@@ -49,11 +45,7 @@ def test_trees_of_any_shape_give_the_logits_of_separate_sequences(tmp_path, fami
         torch.testing.assert_close(head_logits(model, hidden), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_context_stops_at_a_sliding_window(tmp_path):
-    save(tmp_path, "mistral", sliding_window=16)
-    assert context_length(load_policy(tmp_path)) == 16
-
-
+NO_WINDOW = {"layer_types": ["full_attention"] * 2}
 GRANITE_4 = {
     "num_local_experts": 0,
     "shared_intermediate_size": 32,
@@ -68,7 +60,7 @@ GRANITE_4 = {
         ("cohere", {"logit_scale": 0.1}),
         ("granite", {"logits_scaling": 6.0}),
         ("granitemoehybrid", {"logits_scaling": 4.0, "layer_types": ["attention"] * 2, **GRANITE_4}),
-        ("gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None, **NO_WINDOW}),
     ],
 )
 def test_scale_and_cap_of_a_head_come_from_the_model(tmp_path, family, options):
@@ -85,19 +77,6 @@ def test_rounding_errors_in_large_logits_do_not_get_a_model_refused(tmp_path):
     stock.lm_head.weight.data[5] = stock.lm_head.weight.data[5].abs() * 1e-3
     stock.save_pretrained(tmp_path)
     assert torch.equal(load_policy(tmp_path).lm_head.weight, stock.lm_head.weight)
-
-
-def test_model_that_would_be_scored_differently_is_refused_with_the_cause(tmp_path):
-    save(tmp_path, "gemma2", attn_logit_softcapping=50.0)
-    with pytest.raises(RunError, match=r"Gemma2ForCausalLM is not supported.*caps its attention scores"):
-        load_policy(tmp_path)
-
-
-def test_unknown_mixture_of_experts_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "olmoe", "num_experts": 8}))
-    (tmp_path / "model.safetensors").touch()
-    with pytest.raises(RunError, match=r"mixture of experts \(olmoe\)"):
-        check_model(str(tmp_path))
 
 
 @torch.no_grad()

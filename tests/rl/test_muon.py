@@ -6,6 +6,7 @@ from swe_events.trainer.muon import Muon, orthogonal_update
 from tests.builders import STEP_SETTINGS, group_events
 from tests.harness import join
 from tests.learning import load_sharded_policy
+from tests.tiny import make_model
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
@@ -42,3 +43,21 @@ def test_embeddings_norms_and_routers_stay_with_adamw(tiny_mixture):
     learner.step(join(group_events(0, experts=[[[1, 2]] * 2] * 3)), STEP_SETTINGS, {0: 0})
     assert {name for name in before if f"exp_avg/{name}" not in learner.state()} == {n for n in before if "_proj" in n}
     assert not any(torch.equal(before[name], master) for name, master in learner.masters.items())
+
+
+def test_experts_that_are_transposed_and_interleaved_are_split_into_gate_and_up(tmp_path):
+    policy = load_sharded_policy(make_model(tmp_path, warm_up_steps=0, family="gpt_oss"))
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    masters = {name: torch.zeros_like(each) for name, each in policy.model.named_parameters()}
+    masters[name].grad = torch.randn(masters[name].shape, generator=torch.Generator().manual_seed(0))
+    muon = Muon(policy)
+    muon.step(masters, 1, 0)
+    up = (3, slice(None), slice(1, None, 2))
+    torch.testing.assert_close(masters[name][up], -orthogonal_update(masters[name].grad[up]), atol=1e-4, rtol=0)
+    assert not any("bias" in name or "router" in name for name in muon.momenta)
+
+
+def test_convolutions_of_recurrent_layers_stay_with_adamw(tmp_path):
+    muon = Muon(load_sharded_policy(make_model(tmp_path, warm_up_steps=0, family="qwen3_next")))
+    in_recurrent_layer = {name.split(".")[-2] for name in muon.momenta if ".linear_attn." in name}
+    assert in_recurrent_layer == {"in_proj_qkvz", "in_proj_ba", "out_proj"}

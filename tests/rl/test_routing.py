@@ -1,13 +1,12 @@
-"""Routing replay for each family of router, from the engine's routes to the gradient."""
+"""Routing replay for several kinds of router, from the engine's routes to the gradient."""
 
 import anyio
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from swe_events.models.families import FAMILIES
 from swe_events.models.policy import load_policy
 from swe_events.models.routers import Routers
 from swe_events.models.stored import as_tensor
@@ -15,21 +14,16 @@ from swe_events.trainer.packing import pack
 from tests.builders import STEP_SETTINGS
 from tests.learning import ALONE, first_gradients, load_learner, served
 from tests.long_episodes import make_episode
-from tests.manual import register_example
 from tests.mixtures import perturb, replay_differences, sample_batch
-from tests.tiny import MIXTURES, make_model
+from tests.tiny import MIXTURES, SIZES, make_model
 
 UNCLIPPED = STEP_SETTINGS.model_copy(update={"max_grad_norm": 1e9, "micro_batch_tokens": 64})
 OWN_ROUTING = UNCLIPPED.model_copy(update={"replay_routing": False})
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, "olmoe"])
+@pytest.fixture(scope="module", params=MIXTURES)
 def mixture(request, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        if request.param not in FAMILIES:
-            register_example("A model family", FAMILIES, monkeypatch)
-            monkeypatch.setitem(MIXTURES, "olmoe", {"num_experts": 8, "pad_token_id": None})
-        yield make_model(tmp_path_factory.mktemp(request.param), warm_up_steps=0, family=request.param)
+    return make_model(tmp_path_factory.mktemp(request.param), warm_up_steps=0, family=request.param)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +63,36 @@ def test_engine_records_the_experts_of_stock_transformers(mixture, batch):
         with routers.routing():
             model(torch.tensor([episode.trajectory.segments[0].token_ids[:-1]]))
         assert np.array_equal(np.sort(episode.experts.ids), routers.own_choices().sort().values)
+
+
+def softmax_gates(logits, chosen):
+    return logits.softmax(-1).gather(1, chosen)
+
+
+def normalised_sigmoid_gates(logits, chosen):
+    gates = logits.sigmoid().gather(1, chosen)
+    return 2.5 * gates / gates.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "gates"),
+    [
+        ("deepseek_v3", {}, normalised_sigmoid_gates),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy"}, softmax_gates),
+    ],
+)
+def test_forced_experts_outside_the_routers_own_groups_get_their_gate_values(family, options, gates):
+    shape = SIZES | MIXTURES["deepseek_v3"] | {"num_experts_per_tok": 2, "topk_group": 1} | options
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=19, **shape))
+    block, seen = model.model.layers[1].mlp, {}
+    block.gate.weight.data.normal_(generator=torch.Generator().manual_seed(0))
+    block.experts.register_forward_pre_hook(lambda _, inputs: seen.update(inputs=inputs))
+    forced = torch.tensor([0, 7]).expand(19, 3, 2)  # No router chooses these two, as they are in different groups.
+    with Routers(model).routing(forced):
+        model(torch.arange(19)[None])
+    hidden, chosen, weights = seen["inputs"]
+    assert torch.equal(chosen, forced[:, 1])
+    torch.testing.assert_close(weights, gates(hidden @ block.gate.weight.T, chosen))
 
 
 def test_trainer_agrees_with_the_engine_at_zero_staleness(mixture, batch):

@@ -18,6 +18,7 @@ from swe_events.errors import SUPERVISED, RunError
 from swe_events.models import tree_attention
 from swe_events.models.attention_kernels import block_backward, block_forward
 from swe_events.models.dtensors import gathered
+from swe_events.models.methods import Method
 from swe_events.rl.objective import group_advantages
 from swe_events.trainer.context_parallel import ContextGroup
 from swe_events.trainer.distributed import Ranks, join_ranks
@@ -41,7 +42,7 @@ WEIGHTS = {"token": lambda ratios: ratios.clamp(max=2), "sequence": lambda ratio
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    families = ("llama", "qwen3_moe", "deepseek_v3")
+    families = ("llama", "qwen3_moe", "deepseek_v3", "qwen3_next", "gpt_oss")
     return {name: make_model(tmp_path_factory.mktemp(name), warm_up_steps=0, family=name) for name in families}
 
 
@@ -81,7 +82,7 @@ def assert_stock_gradients(folder, ranks, seeds, *overrides):
         assert metrics.loss == pytest.approx(loss, abs=1e-5)
         scored = [episode for episode, advantage in zip(batch, advantages, strict=True) if advantage]
         assert metrics.unique_tokens == len(token_tree(scored, skip_forced=True))
-        if ranks.data_parallel_size == 1:
+        if ranks.data_parallel_size == 1 and learner.policy.method is Method.TREE:
             assert metrics.computed_tokens == metrics.unique_tokens
 
 
@@ -92,6 +93,11 @@ def test_gradients_on_random_trees_are_those_of_separate_sequences(models, famil
     assert_stock_gradients(models[family], ALONE, seeds, f"trainer.activation_checkpointing={recompute}")
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+def test_gradients_through_a_models_own_cache_are_those_of_separate_sequences(models, family):
+    assert_stock_gradients(models[family], ALONE, range(5))
+
+
 def run_rank(rank, rendezvous, models):
     os.environ |= {"LOCAL_RANK": str(rank), "RANK": str(rank), "WORLD_SIZE": "4", "GLOO_SOCKET_IFNAME": "lo"}
     for context_parallel, replicas, family in ((1, 2, "llama"), (2, 1, "qwen3_moe"), (4, 1, "llama")):
@@ -100,6 +106,8 @@ def run_rank(rank, rendezvous, models):
         with join_ranks(load_config(None, layout)) as ranks:
             assert_stock_gradients(models[family], ranks, [2, 3])
             assert_stock_gradients(models[family], ranks, [6], "trainer.activation_checkpointing=true")
+            if context_parallel == 1:
+                assert_stock_gradients(models["qwen3_next"], ranks, [2])
 
 
 @pytest.mark.integration

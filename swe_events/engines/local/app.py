@@ -20,7 +20,7 @@ from swe_events.engines.local.generate_route import GenerateRoute, json_response
 from swe_events.engines.local.parameters import Parameters
 from swe_events.engines.local.scheduler import Scheduler
 from swe_events.errors import RunError, first_problem, one_line
-from swe_events.models.policy import context_length, load_policy
+from swe_events.models.policy import load_policy
 from swe_events.models.precision import choose_compute_dtype, store_matrices_in_bfloat16
 from swe_events.models.tokenizer import Tokenizer
 from swe_events.service.admin_key import has_bearer_token
@@ -42,7 +42,7 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
     if dtype == "bfloat16":
         store_matrices_in_bfloat16(model)
     scheduler = Scheduler(Decoder(model, tokenizer, config.engine, dtype), version)
-    generate = GenerateRoute(scheduler, tokenizer, min(context_length(model), config.engine.max_total_tokens))
+    generate = GenerateRoute(scheduler, tokenizer, min(tokenizer.context_length, config.engine.max_total_tokens))
     control = ControlRoutes(scheduler, Parameters(model, keep_spare=config.engine.spare_weights))
 
     async def model_info(_: Request) -> Response:

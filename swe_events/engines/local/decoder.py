@@ -1,6 +1,7 @@
 """The local engine's decoding loop: continuous batching with chunked prefill.
 
-One forward pass decodes every running request and prefills part of the new ones.
+One forward pass decodes every running request and prefills part of the new ones. A model that runs on its own cache
+needs a pass for each request instead (`sequential.py`).
 
 A node is one token in the prefix cache's tree, and a request's path is the nodes of its tokens. A node is computed once
 a forward pass has filled its slot in the KV cache. A token's keep-set is the ids that top-p and top-k left to sample it
@@ -20,9 +21,12 @@ from swe_events.engines.local.attention import KVCache, NewNodes, forward_reques
 from swe_events.engines.local.prefix_cache import CachedToken, PrefixCache
 from swe_events.engines.local.protocol import DecodeRequest, SampledToken
 from swe_events.engines.local.sampling import KeepSet, KeepSetSettings, find_keep_set
+from swe_events.engines.local.sequential import SequentialPasses
 from swe_events.events.routing import to_smallest_uint
 from swe_events.models.cores import available_threads
 from swe_events.models.head import head_logits
+from swe_events.models.methods import Method
+from swe_events.models.policy import choice_of
 from swe_events.models.precision import ComputeDtype, computing_in
 from swe_events.models.routers import Routers
 from swe_events.models.tokenizer import Tokenizer
@@ -54,20 +58,27 @@ class Decoder:
     def __init__(
         self, model: PreTrainedModel, tokenizer: Tokenizer, config: EngineConfig, dtype: ComputeDtype = "float32"
     ) -> None:
-        self.computed_tokens = 0
-        """How many tokens have gone through the model."""
+        self._computed_nodes = 0
         self._model = model
         self._tokenizer = tokenizer
         self._config = config
         self._dtype = dtype
         self._routers = Routers(model)
+        method = choice_of(model).method
+        self._sequential = None
+        if method is not Method.TREE:
+            self._sequential = SequentialPasses(model, self._routers, use_cache=method is Method.CACHE)
         self._kv = KVCache()
         self._cache = PrefixCache(self._kv, config.max_total_tokens)
         self._own_threads = torch.get_num_threads()
         self._waiting: deque[DecodeRequest] = deque()
         self._running: list[_Running] = []
-        eos_ids = model.generation_config.eos_token_id if model.generation_config else None
-        self._end_tokens = set(eos_ids if isinstance(eos_ids, list) else [eos_ids])
+        self._end_tokens = set(tokenizer.end_tokens)
+
+    @property
+    def computed_tokens(self) -> int:
+        """How many tokens have gone through the model."""
+        return self._computed_nodes + (self._sequential.recomputed_tokens if self._sequential else 0)
 
     @property
     def holds_kv(self) -> bool:
@@ -118,6 +129,8 @@ class Decoder:
             for running, keep_set in zip(ready, self._keep_sets(ready), strict=True):
                 self._advance(running, keep_set, version)
         self.forget_finished()
+        if self._sequential:
+            self._sequential.save_all_but({node for running in self._running for node in running.path[-2:-1]})
 
     def _admit(self) -> None:
         """Start waiting requests while they fit. Each reserves KV slots for `max_new_tokens`, so it cannot run out."""
@@ -142,7 +155,7 @@ class Decoder:
     def _compute(self) -> None:
         """Run one forward pass over each decoding request's last node and a limited number of prompt nodes."""
         nodes: dict[CachedToken, None] = {}
-        chunks = []
+        spans = []
         budget = _PREFILL_TOKENS_PER_STEP
         for running in self._running:
             path = running.path
@@ -158,18 +171,29 @@ class Decoder:
                 budget -= stop - start
             if start < stop:
                 nodes |= dict.fromkeys(path[start:stop])
-                chunks.append(NewNodes([node.token for node in path[start:stop]], running.slots[:stop]))
-        if not nodes:
-            return
-        with self._routers.routing(), computing_in(self._dtype, self._model.device):
-            hidden = forward_requests(self._model, chunks, self._kv)
+                spans.append((running, start, stop))
+        with computing_in(self._dtype, self._model.device):
+            if self._sequential:
+                for running, start, stop in spans:
+                    self._record(running.path[start:stop], *self._sequential.compute(running.path, start, stop))
+            elif spans:
+                requests = [
+                    NewNodes([node.token for node in running.path[start:stop]], running.slots[:stop])
+                    for running, start, stop in spans
+                ]
+                with self._routers.routing():
+                    hidden = forward_requests(self._model, requests, self._kv)
+                self._record(list(nodes), hidden, self._routers.own_choices() if self._routers.layers else None)
+
+    def _record(self, nodes: list[CachedToken], hidden: Tensor, choices: Tensor | None) -> None:
+        """Mark nodes as computed, and keep their hidden states and their routers' choices."""
         new_slots = torch.tensor([node.slot for node in nodes], device=hidden.device)
         self._kv.write(_HIDDEN_STATES, new_slots, hidden.float())
-        experts = to_smallest_uint(self._routers.own_choices().cpu().numpy()) if self._routers.layers else None
+        experts = None if choices is None else to_smallest_uint(choices.cpu().numpy())
         for row, node in enumerate(nodes):
             node.is_computed = True
             node.experts = None if experts is None else experts[row]
-        self.computed_tokens += len(nodes)
+        self._computed_nodes += len(nodes)
 
     def _keep_sets(self, ready: list[_Running]) -> list[KeepSet]:
         """The keep-set of each request's next token. The output head runs once for each node that has none cached."""

@@ -13,7 +13,7 @@ from swe_events.engines.local.sampling import KeepSet, KeepSetSettings
 from swe_events.events.routing import ExpertIds
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class CachedToken:
     """A node of the prefix cache: one token after one particular prefix, and its slot in the KV cache."""
 
