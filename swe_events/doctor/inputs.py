@@ -9,6 +9,7 @@ from swe_events.doctor.blocking import in_thread
 from swe_events.doctor.findings import Findings
 from swe_events.launcher.devices import check_devices
 from swe_events.launcher.preparation import needs_tasks
+from swe_events.models.auto_classes import check_trust
 from swe_events.models.experts import expert_shape
 from swe_events.models.hub import check_model, read_config
 from swe_events.rollout.agents.harness import Program
@@ -45,6 +46,7 @@ async def check_model_choice(config: Config, findings: Findings) -> None:
     """Check that the model can be found, and fits in the memory of any devices that the config lists."""
     with findings.check("find", "check model.name, and the way to the Hugging Face hub", 2) as check:
         folder = await in_thread(lambda: check_model(config.model.name))
+        await in_thread(lambda: check_trust(folder, trust_remote_code=config.model.trust_remote_code))
         model = read_config(folder)
         kind = "a mixture of experts" if expert_shape(model) else "dense"
         check.ok(f"{config.model.name} ({model.get('model_type')}, {kind})")

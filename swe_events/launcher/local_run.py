@@ -26,6 +26,7 @@ from swe_events.launcher.devices import check_devices
 from swe_events.launcher.origin import Origin
 from swe_events.launcher.preparation import needs_tasks, prepare
 from swe_events.launcher.supervisor import Supervisor, live_config, supervise
+from swe_events.models.auto_classes import check_trust
 from swe_events.models.hub import check_model, fetch_model, read_config
 from swe_events.monitoring.address import listen_for_browsers, page_url
 from swe_events.monitoring.sinks import sinks_named_in
@@ -95,6 +96,7 @@ async def _check_before_downloads(config: Config, say: Say) -> None:
     if config.kafka.bootstrap_servers:
         await probe(config.kafka)
     model_folder = await anyio.to_thread.run_sync(check_model, config.model.name, abandon_on_cancel=True)
+    check_trust(model_folder, trust_remote_code=config.model.trust_remote_code)
     await anyio.to_thread.run_sync(check_devices, config, model_folder, say, abandon_on_cancel=True)
 
 

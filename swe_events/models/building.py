@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -58,14 +58,13 @@ def loading(folder: Path) -> Iterator[None]:
 
 def model_from_config(config: PreTrainedConfig) -> PreTrainedModel:
     """Build the model in fp32, with random weights."""
-    # A config of a remote class exists only if the user trusted its code.
-    is_remote = not type(config).__module__.startswith("transformers.")
-    is_wrapper = (
-        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
-    auto_class: Any = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
-    needs_code = is_remote and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    model: PreTrainedModel = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=needs_code)
+    if type(config).__module__.startswith("transformers."):
+        model_class = _model_class(config)
+        is_text_only = model_class.config_class is config.sub_configs.get("text_config")
+        own_config = config.get_text_config() if is_text_only else config
+        model: PreTrainedModel = model_class._from_config(own_config, dtype=torch.float32)
+    else:  # A config of a remote class exists only if the user trusted its code.
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=True)
     if getattr(model.config, "text_config", None) is not None:
         _keep_only(model, {model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()})
     model.eval()
@@ -125,7 +124,7 @@ def check_complete(model: PreTrainedModel, published: Mapping[str, PublishedTens
 def check_dtypes(stored: StoredTensors, published: Mapping[str, PublishedTensor]) -> None:
     """Raise `BadWeights` if weights are stored as integers or in 8 bits, and nothing says how to dequantise them."""
     for name, tensor in published.items():
-        dtype = stored.dtype(name)
+        dtype = stored.dtypes.get(name)
         is_weight = isinstance(tensor.slices[0].tensor, nn.Parameter) and tensor.slices[0].tensor.is_floating_point()
         if is_weight and dtype not in (None, "F64", *FLOAT_DTYPES):
             raise BadWeights(
@@ -143,6 +142,18 @@ def kept_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> set[Tensor]:
     """The parameters that `from_pretrained` leaves in fp32 when it loads the model in `dtype`."""
     patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
     return {tensor for name, tensor in model.named_parameters() if any(re.search(each, name) for each in patterns)}
+
+
+def _model_class(config: PreTrainedConfig) -> Any:
+    for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    # The config of a text model, such as Mllama's, may be listed only under that of its wrapper.
+    family = type(config).__module__.split(".")[-2]
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[family], None) if family in CONFIG_MAPPING else None
+    if model_class is None or model_class.config_class is not type(config):
+        raise RunError(f"transformers has no causal language model of the type {config.model_type}; choose another")
+    return model_class
 
 
 def _empty_model(folder: Path, config: PreTrainedConfig) -> PreTrainedModel:

@@ -31,6 +31,8 @@ _COMPANIONS = [
     *("*.model", "*.tiktoken", "*.spm", "*.codes"),
 ]
 """Which of the `_DATA_FILES` are companion files. The others could be anything that a user keeps in the folder."""
+_FILE_NAME = re.compile(r"\w[\w.-]*")
+"""What a manifest allows as the name of a file."""
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:\s+import\s+([\w, ]+)|(\w+))", re.MULTILINE)
 
 
@@ -44,8 +46,8 @@ def check_model(name: str) -> Path:
     else:
         try:
             folder = Path(huggingface_hub.hf_hub_download(name, "config.json", etag_timeout=10)).parent
-            if "auto_map" in _read_json(folder / "config.json"):  # The config's class may be in the remote code.
-                _download(name, ["*.py"], folder.name)
+            if "auto_map" in read_json(folder / "config.json"):  # Fetch enough to tell if its remote code is needed.
+                _download(name, ["*.py", "tokenizer.json", "tokenizer_config.json"], folder.name)
         except Exception as error:
             raise RunError(
                 f"cannot find the model {name} as a folder or on the Hugging Face hub ({type(error).__name__}); "
@@ -77,9 +79,17 @@ def read_config(folder: Path) -> dict[str, Any]:
     For a multimodal wrapper, the text model's keys are also at the top level, where only `model_type` and
     `architectures` stay the wrapper's.
     """
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     text = {key: value for key, value in text_config(config).items() if value is not None}
     return config | text | {key: config[key] for key in ("model_type", "architectures") if key in config}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The contents of one of a model's JSON files."""
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise RunError(f"{path} is not a valid model config ({one_line(error)})") from error
 
 
 def fetch_model(name: str) -> Path:
@@ -113,7 +123,7 @@ def companion_files(
 
     With `untie`, the config also says that the output head does not share the embeddings' weights.
     """
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     config.pop("transformers_weights", None)
     for section in filter(None, (config, config.get("text_config"))):
         section.pop("torch_dtype", None)
@@ -130,21 +140,14 @@ def companion_files(
 def _download(name: str, patterns: list[str], revision: str) -> None:
     """Download the files at the top of a hub repository that match a pattern."""
     huggingface_hub.snapshot_download(
-        name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", "adapter_*"]
+        name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*", "adapter_*", "consolidated*"]
     )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError) as error:
-        raise RunError(f"{path} is not a valid model config ({one_line(error)})") from error
 
 
 def _named_weights(folder: Path) -> str | None:
     """The weights file or index that config.json names, if it names one."""
     path = folder / "config.json"
-    return _read_json(path).get("transformers_weights") if path.exists() else None
+    return read_json(path).get("transformers_weights") if path.exists() else None
 
 
 def _listed_weight_files(folder: Path) -> list[Path]:
@@ -155,25 +158,26 @@ def _listed_weight_files(folder: Path) -> list[Path]:
         raise RunError(f"{folder} lacks {' or '.join(choices)}; give a Hugging Face model folder")
     names = [chosen]
     if chosen.endswith(".index.json"):
-        names = sorted(set(_read_json(folder / chosen).get("weight_map", {}).values()))
+        names = sorted(set(read_json(folder / chosen).get("weight_map", {}).values()))
     if not names or any(Path(name).is_absolute() or ".." in Path(name).parts for name in [chosen, *names]):
         raise RunError(f"{folder / chosen} must name weight files inside the model's folder; download the model again")
     return [folder / name for name in names]
 
 
 def _companion_paths(folder: Path) -> list[Path]:
-    data = {path for pattern in _DATA_FILES for path in folder.glob(pattern) if not path.name.startswith(".")}
+    data = {path for pattern in _DATA_FILES for path in folder.glob(pattern) if _FILE_NAME.fullmatch(path.name)}
     known = {path for path in data if any(fnmatchcase(path.name, pattern) for pattern in _COMPANIONS)}
     code = _remote_code(folder, [path for path in known if path.name.endswith("config.json")])
     # Remote code may read files of any name.
     sources = b"".join(path.read_bytes() for path in code)
     named_by_code = {path for path in data if path.name.encode() in sources and ".safetensors" not in path.name}
-    return sorted(path for path in {*known, *code, *named_by_code, *folder.glob(_TEMPLATES)} if path.is_file())
+    templates = {path for path in folder.glob(_TEMPLATES) if _FILE_NAME.fullmatch(path.name)}
+    return sorted(path for path in known | code | named_by_code | templates if path.is_file())
 
 
 def _remote_code(folder: Path, configs: list[Path]) -> set[Path]:
     """The Python files that the configs' `auto_map` entries name, and those that they import."""
-    modules = [module for config in configs for module in _auto_map_modules(_read_json(config))]
+    modules = [module for config in configs for module in _auto_map_modules(read_json(config))]
     found = set()
     while modules:
         path = folder / f"{modules.pop().strip()}.py"

@@ -13,6 +13,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from swe_events.config.settings import ModelConfig
+from swe_events.models.building import kept_in_fp32
 
 ComputeDtype = Literal["float32", "bfloat16"]
 
@@ -54,8 +55,9 @@ def computing_in(dtype: ComputeDtype, device: torch.device) -> AbstractContextMa
 
 def store_matrices_in_bfloat16(model: PreTrainedModel) -> None:
     """For inference, convert the linear layers to bf16 once, not on every forward pass. The head is unchanged."""
+    kept = kept_in_fp32(model, torch.bfloat16)  # These may be published in fp32, and must be held as published.
     for module in model.base_model.modules():
-        if isinstance(module, nn.Linear | Conv1D):
+        if isinstance(module, nn.Linear | Conv1D) and kept.isdisjoint(module.parameters()):
             module.to(torch.bfloat16)
 
 

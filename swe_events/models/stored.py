@@ -68,10 +68,8 @@ class StoredTensors:
         self._plain = {name: spec for name, (spec, _) in self._mapped.items() if name not in hidden}
         self.shapes = {name: spec.shape for name, spec in self._plain.items()}
         self.shapes |= {matrix.name: matrix.shape for matrix in matrices}
-
-    def dtype(self, name: str) -> str | None:
-        """The safetensors dtype that a tensor is stored in, or None if it is quantised."""
-        return self._plain[name].dtype if name in self._plain else None
+        self.dtypes = {name: spec.dtype for name, spec in self._plain.items()}
+        """The safetensors dtypes of the tensors that are not quantised."""
 
     def read(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor's values, flat. A quantised tensor is dequantised to `dtype`, and any other keeps its own."""

@@ -51,7 +51,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
     is_published = bool(ranks.gather_numbers(latest_version(store) is not None)[0, 0])
     checkpoint = found.checkpoint if found and is_published else None
     if is_published:
-        policy = _published_policy(config, store, ranks)
+        policy = published_policy(config, store, ranks)
     else:
         folder = fetch_model(config.initial_model)
         policy = ShardedPolicy(folder, ranks, config)
@@ -72,7 +72,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
     return Loaded(learner, checkpoint)
 
 
-def _published_policy(config: Config, store: Store, ranks: Ranks) -> ShardedPolicy:
+def published_policy(config: Config, store: Store, ranks: Ranks) -> ShardedPolicy:
     """Build the model of a run that has published, and read the carried tensors, which no checkpoint holds."""
     snapshot = read_manifest(store, 0).snapshot
     assert snapshot

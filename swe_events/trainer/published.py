@@ -30,9 +30,14 @@ class PublishedWeights:
         model: PreTrainedModel,
         shapes: Mapping[str, Shape],
         dtype: torch.dtype,
-        settled: Mapping[str, str] | None = None,
+        given: Mapping[str, str],
+        *,
+        is_resumed: bool = False,
     ) -> None:
-        """Publish tensors of these `shapes`, with weights in `dtype`, unless `settled` has a tensor's dtype."""
+        """Publish tensors of these `shapes`, with the weights in `dtype`.
+
+        `given` has the dtypes in the model's files, or with `is_resumed` those that the run has published so far.
+        """
         self._model = model
         self.placed = published_slices(model, shapes)
         check_complete(model, self.placed)
@@ -42,26 +47,19 @@ class PublishedWeights:
         self.specs: dict[str, TensorSpec] = {}
         for name, shape in shapes.items():
             tensors = [part.tensor for part in self.placed[name].slices] if name in self.placed else []
-            if settled and name in settled:
-                served = settled[name]
-            elif not tensors or all(_is_weight(tensor) and tensor not in kept for tensor in tensors):
-                served = DTYPE_NAMES[dtype]
-            else:  # Buffers, such as DeepSeek's balancing bias, are not trained, and keep the model's own dtype.
+            served = DTYPE_NAMES[dtype]
+            if is_resumed or not tensors:
+                served = given.get(name) or served
+            elif not _is_weight(tensors[0]):  # A buffer, such as DeepSeek's balancing bias, is not trained or rounded.
                 served = DTYPE_NAMES[tensors[0].dtype]
+            elif given.get(name) == "F32" and kept.issuperset(tensors):
+                # `transformers` also widens some weights that the files and SGLang hold in 16 bits. Those stay so.
+                served = "F32"
             self.specs[name] = TensorSpec(name=name, dtype=served, shape=shape)
             self.dtypes |= dict.fromkeys(tensors, TORCH_DTYPES[served])
         self.carried = {name: spec for name, spec in self.specs.items() if name not in self.placed}
         self._carried_chunks: dict[Chunk, Bits] = {}
         self._stored: StoredTensors | None = None
-
-    @classmethod
-    def of_folder(cls, model: PreTrainedModel, stored: StoredTensors, dtype: torch.dtype) -> Self:
-        """For a new run, which publishes a folder's tensors. A carried one keeps its dtype, unless quantised."""
-        published = cls(model, stored.shapes, dtype)
-        for name, spec in published.carried.items():
-            kept = spec.model_copy(update={"dtype": stored.dtype(name) or spec.dtype})
-            published.specs[name] = published.carried[name] = kept
-        return published
 
     @classmethod
     def of_version(cls, model: PreTrainedModel, specs: Sequence[TensorSpec], dtype: torch.dtype) -> Self:
@@ -70,7 +68,7 @@ class PublishedWeights:
         plain = [spec for spec in specs if spec.name not in packed]
         shapes = {spec.name: spec.shape for spec in plain}
         shapes |= {spec.name: unpacked_shape(spec) for spec in specs if packed.get(spec.name) == spec.name}
-        return cls(model, shapes, dtype, {spec.name: spec.dtype for spec in plain})
+        return cls(model, shapes, dtype, {spec.name: spec.dtype for spec in plain}, is_resumed=True)
 
     @property
     def unused(self) -> list[str]:

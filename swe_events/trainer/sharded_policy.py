@@ -108,9 +108,9 @@ class ShardedPolicy:
             if not stored:
                 self._published = PublishedWeights.of_version(self.model, specs, dtype)
             elif config.model.quantization:  # NVFP4 needs each expert's matrices apart, however the files hold them.
-                self._published = PublishedWeights(self.model, saved_shapes(self.model), dtype)
+                self._published = PublishedWeights(self.model, saved_shapes(self.model), dtype, {})
             else:
-                self._published = PublishedWeights.of_folder(self.model, stored, dtype)
+                self._published = PublishedWeights(self.model, stored.shapes, dtype, stored.dtypes)
         packed = {parameter for layer in layers for parameter in layer.parameters() if config.model.quantization}
         in_layers = {name: each for name, each in self._published.placed.items() if each.slices[0].tensor in packed}
         self._quantiser = Quantiser(in_layers, self.model.config.model_type, ranks)
