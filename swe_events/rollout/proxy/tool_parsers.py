@@ -97,6 +97,8 @@ def _name_then_tags(opening: str, closing: str, last: str) -> _Reader:
     def read(found: re.Match[str]) -> tuple[list[Any], int]:
         arguments = {}
         end = found.end()
+        if not re.compile(last).search(found.string, end):  # Saves time on a reply that only repeats an opening.
+            raise ValueError("the call is not closed")
         while tag := pattern.match(found.string, end):
             arguments[tag["key"]] = _tag_value(tag["value"], tag.groupdict().get("quoted"))
             end = tag.end()
@@ -113,7 +115,7 @@ def _tag_value(text: str, quoted: str | None) -> Any:
 
 
 _GEMMA_PIECE = re.compile(
-    r'<\|"\|>(?P<string>.*?)<\|"\|>|(?P<key>[^\s{}\[\],:<"][^{}\[\],:<]*)(?=:)|(?P<null>None)|(?P<end><tool_call\|>)',
+    r'<\|"\|>(?P<string>.*?)<\|"\|>|(?<=[{,])(?P<key>[^{}\[\],:<"]+)(?=:)|None|(?P<tag><\|tool_call>|<tool_call\|>)',
     re.DOTALL,
 )
 
@@ -124,8 +126,9 @@ def _name_then_gemma_object(found: re.Match[str]) -> tuple[list[Any], int]:
     end = found.end()
     for piece in _GEMMA_PIECE.finditer(found.string, end):
         as_json += found.string[end : piece.start()]
-        if piece["end"]:
+        if piece["tag"]:
             return [{"name": found["name"], "arguments": _JSON.decode(as_json)}], piece.start()
+        # The template writes null as None, which matches neither group.
         as_json += json.dumps(piece["key"].strip() if piece["key"] else piece["string"])
         end = piece.end()
     raise ValueError("the call is not closed")
