@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -10,6 +11,8 @@ from swe_events.config import load_config
 from swe_events.engines.local.parameters import Parameters
 from swe_events.models.building import load_model
 from swe_events.models.dtensors import first_element, gathered, local
+from swe_events.models.methods import Method
+from swe_events.models.self_check import Choice
 from swe_events.store.folder import FolderStore
 from swe_events.trainer.loading import published_policy
 from swe_events.trainer.sharded_policy import ShardedPolicy
@@ -54,6 +57,8 @@ def nudge(policy, every):
     policy.load_master_weights(masters)
 
 
+# The check of a model's forward pass takes a second for each config, and has no bearing on its files.
+@mock.patch("swe_events.trainer.sharded_policy.choose_for", lambda *_: Choice(Method.TREE, "eager", ""))
 def publish_versions(folder, store, ranks=ALONE, *overrides):
     """Publish version 0, a sparse delta, and after a restart a dense one. Returns the manifests and state dicts."""
     config = load_config(None, overrides)

@@ -16,6 +16,7 @@ from swe_events.errors import RunError
 from swe_events.models.auto_classes import check_trust
 from swe_events.models.building import load_model
 from swe_events.models.hub import check_model, companion_files, fetch_model, read_config
+from swe_events.models.policy import load_policy
 from swe_events.models.tokenizer import Tokenizer
 from swe_events.store.folder import FolderStore
 from swe_events.streams.archive_format import portable_settings
@@ -192,7 +193,7 @@ def test_model_that_transformers_lacks_runs_its_code_only_if_trusted(other_model
     store = FolderStore(tmp_path / "store", is_durable=False)
     _, states = publish_versions(folder, store, ALONE, TRUST)
     write_version(store, 2, tmp_path / "export")
-    model = load_model(tmp_path / "export", CPU, trust_remote_code=True)
+    model = load_policy(tmp_path / "export", trust_remote_code=True)
     assert type(model).__name__ == "OwnForCausalLM" and sign.exists()
     assert_same_weights(states[-1], model)
 
