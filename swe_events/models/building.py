@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -28,6 +29,8 @@ from swe_events.models.slices import PublishedTensor, published_slices, remember
 from swe_events.models.stored import FLOAT_DTYPES, StoredTensors
 from swe_events.weights.tensors import BadWeights
 
+_HUGE_ELEMENTS = 1 << 30
+"""More than any buffer has."""
 _UNTIED = "swe_events_untied"
 
 
@@ -162,11 +165,24 @@ def _empty_model(folder: Path, config: PreTrainedConfig) -> PreTrainedModel:
 
     for section in (config, config.get_text_config()):
         vars(section).pop("quantization_config", None)  # The weights are dequantised as they are read.
-    with nn.modules.module.register_module_parameter_registration_hook(without_memory):  # type: ignore[arg-type]
+    hook = nn.modules.module.register_module_parameter_registration_hook(without_memory)  # type: ignore[arg-type]
+    with hook, _HugeTensorsOnMeta():
         model = model_from_config(config)
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
+
+
+class _HugeTensorsOnMeta(TorchFunctionMode):
+    """Creates huge tensors without memory. A layer of Kimi K2's experts has 45 GB, which a machine may not grant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            on_meta = func(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() >= _HUGE_ELEMENTS:
+                return on_meta
+        return func(*args, **kwargs)
 
 
 def _parameter(values: Tensor) -> nn.Parameter:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from swe_events.errors import RunError
 from swe_events.models.hub import check_quantization, read_config, weight_files
 from swe_events.models.nvfp4 import Blocks, dequantise
 from swe_events.models.packed_format import (
@@ -183,7 +184,10 @@ def _mxfp4_matrices(mapped: Mapped) -> Iterator[_Quantised]:
 
 
 def _compressed_matrices(mapped: Mapped, quantization: dict[str, Any]) -> Iterator[_Quantised]:
-    from transformers.integrations.compressed_tensors import CompressedTensorsDequantize, get_experts_scheme
+    try:
+        from transformers.integrations.compressed_tensors import CompressedTensorsDequantize, get_experts_scheme
+    except ImportError as error:
+        raise RunError("this transformers cannot dequantise compressed-tensors; install 5.27 or later") from error
     from transformers.quantizers.auto import AutoHfQuantizer
 
     quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=True)
@@ -212,5 +216,6 @@ def _convert(operation: Any, leaf: str, parts: dict[str, Tensor], dtype: torch.d
     converted = operation.convert(
         parts, source_patterns=list(parts), target_patterns=[leaf], full_layer_name=leaf, model=target
     )
-    values: Tensor = converted[leaf]
-    return values
+    # Older releases, such as the one that SGLang pins, return a list or ignore the dtype.
+    values: Tensor = converted[leaf][0] if isinstance(converted[leaf], list) else converted[leaf]
+    return values.to(dtype)

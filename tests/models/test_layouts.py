@@ -17,7 +17,7 @@ from swe_events.engines.errors import EngineRefused
 from swe_events.engines.local.parameters import Parameters
 from swe_events.engines.sglang.audit import audit
 from swe_events.errors import SUPERVISED, RunError
-from swe_events.models.building import load_model
+from swe_events.models.building import empty_model, load_model
 from swe_events.store.folder import FolderStore
 from swe_events.trainer.loading import published_policy
 from swe_events.trainer.sharded_policy import ShardedPolicy
@@ -164,6 +164,12 @@ def test_run_resumes_with_the_names_it_was_published_under(tmp_path):
     first = Publisher(store, "run").publish_first(weights, {"config.json": (given / "config.json").read_bytes()})
     assert published_policy(load_config(None, []), store, ALONE).specs == weights.specs
     check_engine_follows(given, store, [first], [state_of(load_model(saved, CPU))], tmp_path / "node")
+
+
+def test_model_whose_layers_exceed_any_memory_is_built_empty(tmp_path):
+    sizes = {"hidden_size": 2**14, "intermediate_size": 2**20, "num_local_experts": 2**10, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "vocab_size": 8} | sizes))
+    assert empty_model(tmp_path).model.layers[0].mlp.experts.down_proj.numel() == 2**44
 
 
 @pytest.mark.parametrize("difference", [0, 1], ids=["equal", "different"])
