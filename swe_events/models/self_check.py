@@ -20,6 +20,7 @@ from swe_events.models.methods import CACHE_ALIGNMENT, ChunkPass, Method
 from swe_events.models.prefix_tree import Indices, TokenSequence
 from swe_events.models.routers import Routers
 from swe_events.models.shrinking import shrink
+from swe_events.models.stock_attention import IN_BLOCKS
 from swe_events.models.stock_cache import run_piece
 
 _TOLERANCE = 1e-3
@@ -60,9 +61,10 @@ def choose_method(config: PreTrainedConfig, device: torch.device) -> Choice:
             return Choice(Method.TREE, IMPLEMENTATION)
         reason = "layers that mix tokens outside attention"
     problem = ""
+    # The default is faster than eager attention, but may ignore a feature, as PyTorch's fused kernel does a cap.
+    attentions = list(dict.fromkeys([default_attention, "eager"]))
     for method in (Method.CACHE, Method.WHOLE):
-        # The default is faster, but may ignore a feature, as PyTorch's fused attention does a cap.
-        for attention in dict.fromkeys([default_attention, "eager"]):
+        for attention in [IN_BLOCKS[name] for name in attentions] + attentions:
             model.set_attn_implementation(attention)
             problem = comparison.problem(method, gradients=True)
             if not problem:
