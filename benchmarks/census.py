@@ -5,26 +5,34 @@ Writes the table in docs/model-types.md. Results are kept in a file, so a run th
 
 import argparse
 import json
+import re
 import tempfile
 import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
+import numpy as np
+import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from swe_events.errors import RunError, one_line
 from swe_events.logs import silence_logs
+from swe_events.models.attention import IMPLEMENTATION
 from swe_events.models.context import context_length
+from swe_events.models.head import head_logits, measure_head
 from swe_events.models.methods import Method
-from tests.any_model import SETTINGS, compare_with_stock, save_shrunken
+from swe_events.models.prefix_tree import TokenSequence
+from swe_events.models.routers import Routers
+from swe_events.models.shrinking import shrink
+from tests.any_model import Differences, compare_with_stock, save_shrunken
 
 TOLERANCE = 1e-4
-LONG_PROMPT = 8300
-"""Past the longest window or position scale that any default config has."""
+LONG_CONTEXT = 4400
+"""Past 4,096, the usual size of a window."""
 TABLE = Path(__file__).parents[1] / "docs/model-types.md"
 
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
@@ -59,38 +67,76 @@ def default_config(model_type: str) -> PreTrainedConfig:
     return config
 
 
-def examine(model_type: str, scratch: Path, *, long: bool) -> dict:
+def examine(model_type: str, scratch: Path) -> dict:
     try:
         folder = save_shrunken(default_config(model_type), scratch / "model")
     except Exception as error:
         return {"verdict": "not built", "note": one_line(error)}
     try:
         choice, differences = compare_with_stock(folder, scratch)
-        result = {"method": choice.method.value, "note": choice.reason, "difference": max(differences)}
-        result["differences"] = differences._asdict()
-        if long and choice.method is Method.TREE:
-            result["long_difference"] = at_real_lengths(model_type, scratch / "long")
+        measured = differences._asdict()
+        if choice.method is Method.TREE:
+            measured["long"] = at_real_lengths(model_type)
     except RunError as error:
         return {"verdict": "refused", "note": str(error).replace(str(folder), "its folder")}
     except Exception as error:
         return {"verdict": "failed", "note": one_line(error), "trace": traceback.format_exc()}
-    is_right = result["difference"] <= TOLERANCE and result.get("long_difference", 0) <= TOLERANCE
-    return result | {"verdict": "works" if is_right else "wrong"}
+    verdict = "works" if all(difference <= TOLERANCE for difference in measured.values()) else "wrong"
+    return {"verdict": verdict, "method": choice.method.value, "note": choice.reason, "differences": measured}
 
 
-def at_real_lengths(model_type: str, scratch: Path) -> float:
-    """The difference on a long prompt, with no length shrunken. It would show a window that shrinking overlooks."""
-    folder = save_shrunken(default_config(model_type), scratch / "model", keep_lengths=True)
-    length = min(LONG_PROMPT, context_length(json.loads((folder / "config.json").read_text())) - 40)
-    settings = SETTINGS.model_copy(update={"micro_batch_tokens": 2048})
-    return max(compare_with_stock(folder, scratch, length, settings, attention=None)[1])
+@torch.no_grad()
+def at_real_lengths(model_type: str) -> float:
+    """Tree attention's error in log-probs with no length shrunken. It would show a window that the check overlooks."""
+    config, model = shrink(default_config(model_type), keep_lengths=True)
+    tokens = np.random.default_rng(0).integers(3, 100, min(LONG_CONTEXT, context_length(config.to_dict())))
+    routers = Routers(model)
+    with routers.routing():
+        measure_head(model)
+        expected = model(input_ids=torch.tensor(tokens)[None], use_cache=False).logits[0]
+    [chunk] = Method.TREE.chunked([TokenSequence(tokens)], len(tokens)).chunks
+    model.set_attn_implementation(IMPLEMENTATION)
+    with routers.routing(routers.own_choices() if routers.layers else None):
+        hidden = Method.TREE.start(chunk, {})(model, torch.tensor(tokens), torch.arange(len(tokens)))
+    return (head_logits(model, hidden).log_softmax(-1) - expected.log_softmax(-1)).abs().max().item()
+
+
+def table(results: dict[str, dict]) -> str:
+    """The page of the manual. Types with the same outcome share a row."""
+    rows = defaultdict(list)
+    for model_type, result in sorted(results.items()):
+        note = re.sub(r"^\w+ is not supported: |; choose another model$", "", result["note"])
+        rows[result["verdict"], result.get("method", ""), note].append(f"`{model_type}`")
+    verdicts = Counter(result["verdict"] for result in results.values())
+    built = len(results) - verdicts["not built"]
+    working = [result["differences"] for result in results.values() if result["verdict"] == "works"]
+    largest = {key: max(each.get(key, 0) for each in working) for key in (*Differences._fields, "long")}
+    lines = [
+        "# Model types",
+        "",
+        "<!-- Written by `python -m benchmarks.census`. -->",
+        "",
+        f"`transformers` {transformers.__version__} has {len(results)} causal-LM types, and {built} can be built tiny. "
+        f"Of those, **{verdicts['works']} work ({verdicts['works'] / built:.0%})**, {verdicts['refused']} are refused, "
+        f"{verdicts['failed']} fail after loading, and {verdicts['wrong']} give wrong results. "
+        "[Models](models.md#the-census) explains the methods, and what is compared.",
+        "",
+        "Among those that work, the largest differences from the stock model are "
+        "{engine:.0e} for the engine, {trainer:.0e} for the trainer, {gradient:.0e} for gradients, "
+        "{export:.0e} for exports, and {long:.0e} on long contexts.".format(**largest),
+        "",
+        "| Result | Method | Because of | Types |",
+        "|---|---|---|---|",
+    ]
+    for (verdict, method, note), types in sorted(rows.items(), key=lambda row: (row[0][0] != "works", -len(row[1]))):
+        lines.append(f"| {verdict} | {method} | {note.replace('|', '/')} | {', '.join(types)} |")
+    return "\n".join(lines) + "\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", help="examine only these, even if they have a result")
     parser.add_argument("--results", type=Path, default=Path("runs/census.json"))
-    parser.add_argument("--short", action="store_true", help="leave out the long prompt")
     arguments = parser.parse_args()
     silence_logs()
     warnings.simplefilter("ignore")
@@ -99,13 +145,13 @@ def main() -> None:
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(arguments.results.read_text()) if arguments.results.exists() else {}
     for model_type in arguments.types or [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in results]:
-        started = time.monotonic()
+        started = time.process_time()
         with tempfile.TemporaryDirectory() as scratch:
-            result = results[model_type] = examine(model_type, Path(scratch), long=not arguments.short)
+            result = results[model_type] = examine(model_type, Path(scratch))
         arguments.results.write_text(json.dumps(results, indent=1))
-        shown = {key: value for key, value in result.items() if key not in ("trace", "differences")}
-        print(model_type, f"{time.monotonic() - started:.0f} s", *shown.values(), flush=True)
-    print(Counter(result["verdict"] for result in results.values()))
+        print(model_type, f"{time.process_time() - started:.0f} s", result["verdict"], result["note"], flush=True)
+    if results.keys() == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
+        TABLE.write_text(table(results))
 
 
 if __name__ == "__main__":

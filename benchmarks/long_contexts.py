@@ -72,21 +72,21 @@ def print_linear(model: Path, lengths: list[int]) -> None:
             print(f"| {length:,} | {recompute} | {ours:.3g} s | {theirs:.3g} s | {ours / theirs:.2f} |", flush=True)
 
 
-def peak_of_one_step(model: Path, length: int, recompute: bool) -> tuple[float, float, float]:
+def peak_of_one_step(model: Path, length: int, recompute: bool, micro_batch: int) -> tuple[float, float, float]:
     """In a new process: the step's seconds, and the process's peak GB before and after it."""
     prepare_process(1)
     learner = learner_on(model, recompute)
     batch = linear_batch(length)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    seconds, _ = timed(learner.step, batch, SETTINGS, {0: 0})
+    seconds, _ = timed(learner.step, batch, SETTINGS.model_copy(update={"micro_batch_tokens": micro_batch}), {0: 0})
     return seconds, before, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def print_memory(model: Path, lengths: list[int], recompute: bool) -> None:
+def print_memory(model: Path, lengths: list[int], recompute: bool, micro_batch: int) -> None:
     print("| Tokens | Time | Peak memory | Of which the step |\n|--:|--:|--:|--:|")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for length in lengths:
-            seconds, before, after = pool.submit(peak_of_one_step, model, length, recompute).result()
+            seconds, before, after = pool.submit(peak_of_one_step, model, length, recompute, micro_batch).result()
             print(f"| {length:,} | {seconds:.0f} s | {after:.2f} GB | {after - before:.2f} GB |", flush=True)
 
 
@@ -145,19 +145,21 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["linear", "memory", "trees", "balance"])
     parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 8192, 32768])
     parser.add_argument("--recompute", action="store_true", help="for `memory`")
+    parser.add_argument("--family", default="llama", help="for `linear` and `memory`")
+    parser.add_argument("--micro-batch", type=int, default=SETTINGS.micro_batch_tokens, help="for `memory`")
     parser.add_argument("--episodes", type=int, default=2, help="for `trees`")
     parser.add_argument("--scale", type=int, default=8, help="for `trees`")
     parser.add_argument("--groups", type=int, default=8, help="for `balance`")
     given = parser.parse_args()
     prepare_process(1)
     with tempfile.TemporaryDirectory() as folder:
-        family = "qwen3_moe" if given.part == "trees" else "llama"
+        family = "qwen3_moe" if given.part == "trees" else given.family
         tiny = make_model(Path(folder), warm_up_steps=0, family=family, max_position_embeddings=1 << 17)
         match given.part:
             case "linear":
                 print_linear(tiny, given.lengths)
             case "memory":
-                print_memory(tiny, given.lengths, given.recompute)
+                print_memory(tiny, given.lengths, given.recompute, given.micro_batch)
             case "trees":
                 print_trees(tiny, given.episodes, given.scale)
             case "balance":

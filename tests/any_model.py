@@ -53,10 +53,10 @@ def save_shrunken(config, folder, **options):
     return folder
 
 
-def load_stock(folder, attention="eager"):
+def load_stock(folder):
     loader = auto_class(AutoConfig.from_pretrained(folder), AutoModelForCausalLM, AutoModelForImageTextToText)
     model, report = loader.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation=attention, output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"], f"from_pretrained misses {sorted(report['missing_keys'])[:3]}"
     return model
@@ -72,16 +72,16 @@ def generate(decoder, prompts, length):
     return requests
 
 
-def sample_episodes(model, folder, prompt_length=20):
+def sample_episodes(model, folder):
     """A group with two turns each, whose second turn starts from the prefix cache."""
-    decoder = Decoder(model, Tokenizer(folder), EngineConfig(max_total_tokens=prompt_length + 1000))
-    words = np.random.default_rng(0).integers(3, 19, prompt_length + 6).tolist()
+    decoder = Decoder(model, Tokenizer(folder), EngineConfig())
+    words = np.random.default_rng(0).integers(3, 19, 26).tolist()
     first = generate(decoder, [words[6:]] * len(ADVANTAGES), 14)
     second = generate(decoder, [turn.prompt + turn.output_ids + words[:6] for turn in first], 10)
     episodes = []
     for index, (start, end) in enumerate(zip(first, second, strict=True)):
         sampled = start.output + end.output
-        segment = make_segment(end.prompt + end.output_ids, [0] * prompt_length + [1] * 14 + [0] * 6 + [1] * 10)
+        segment = make_segment(end.prompt + end.output_ids, [0] * 20 + [1] * 14 + [0] * 6 + [1] * 10)
         segment = segment.model_copy(update={"log_probs": [token.kept_log_probs[token.rank] for token in sampled]})
         trajectory = episode_events(0, index, size=len(ADVANTAGES), reward=float(index == 0))[-1]
         sampling = trajectory.sampling.model_copy(update={"temperature": 1.0})
@@ -100,11 +100,11 @@ def stock_log_probs(stock, episode):
     return logits.gather(1, tokens[places, None])[:, 0] - kept.logsumexp(-1)
 
 
-def compare_with_stock(folder, scratch, prompt_length=20, settings=SETTINGS, attention="eager"):
+def compare_with_stock(folder, scratch):
     """The method that the product chose for the folder's model, and its `Differences`."""
-    stock = load_stock(folder, attention)
+    stock = load_stock(folder)
     engine_model = load_policy(folder)
-    episodes = sample_episodes(engine_model, folder, prompt_length)
+    episodes = sample_episodes(engine_model, folder)
     expected = torch.stack([stock_log_probs(stock, episode) for episode in episodes])
     from_engine = torch.tensor([episode.trajectory.segments[0].log_probs for episode in episodes])
     (-(expected * torch.tensor(ADVANTAGES)[:, None]).mean()).backward()
@@ -112,7 +112,7 @@ def compare_with_stock(folder, scratch, prompt_length=20, settings=SETTINGS, att
     learner = Learner(load_sharded_policy(folder), muon=True)
     learner.round_masters()
     assert not (error := episodes[0].find_error(learner.policy.limits())), error
-    stats = learner.forward_backward(RankBatch(episodes, ADVANTAGES, expected.numel(), learning=True), settings)
+    stats = learner.forward_backward(RankBatch(episodes, ADVANTAGES, expected.numel(), learning=True), SETTINGS)
     from_trainer = from_engine + torch.tensor(stats.log_ratios).view_as(from_engine)
     gradient = gradient_difference(learner.policy.model, stock)
     learner.policy.model.zero_grad()
@@ -121,14 +121,14 @@ def compare_with_stock(folder, scratch, prompt_length=20, settings=SETTINGS, att
     publisher = Publisher(store, "run")
     before = served(learner)
     first = publisher.publish_first(before, learner.policy.files)
-    _, skipped = learner.step(episodes, settings.model_copy(update={"learning_rate": 1e-2}), {0: 0})
+    _, skipped = learner.step(episodes, SETTINGS.model_copy(update={"learning_rate": 1e-2}), {0: 0})
     assert not skipped, skipped
     publisher.publish_next(first, before, served(learner), 1)
     write_version(store, 1, scratch / "export")
     with torch.no_grad():
-        exported = stock_log_probs(load_stock(scratch / "export", attention), episodes[0])
+        exported = stock_log_probs(load_stock(scratch / "export"), episodes[0])
     assert (exported - expected[0]).abs().max() > 1e-3, "the step changed nothing"
-    own_routing = settings.model_copy(update={"replay_routing": False})
+    own_routing = SETTINGS.model_copy(update={"replay_routing": False})
     stats = learner.forward_backward(RankBatch(episodes[:1], [0.0], 1, learning=False), own_routing)
     trained = from_engine[0] + torch.tensor(stats.log_ratios)
 

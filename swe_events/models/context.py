@@ -27,5 +27,10 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def context_length(config: Mapping[str, Any]) -> int:
     """The longest sequence that the model takes. A sliding window does not shorten it."""
-    lengths = (text_config(config).get(key) for key in _LENGTH_KEYS)
+    text = text_config(config)
+    lengths = [text.get(key) for key in _LENGTH_KEYS]
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "longrope":
+        # Past this length LongRoPE encodes the earlier tokens differently too, so no two passes would agree on them.
+        lengths.insert(0, {**text, **rope}.get("original_max_position_embeddings"))
     return next((length for length in lengths if isinstance(length, int) and length > 0), UNLIMITED_CONTEXT)

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, LlamaForCausalLM
+from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.models.llama import modeling_llama
 
 from swe_events.config.settings import EngineConfig
 from swe_events.engines.local import sequential
 from swe_events.engines.local.decoder import Decoder
 from swe_events.errors import RunError
+from swe_events.models.context import context_length
 from swe_events.models.methods import Method
 from swe_events.models.policy import load_policy
 from swe_events.models.self_check import choose_method
@@ -60,7 +62,7 @@ def test_engine_trainer_and_export_equal_the_stock_model(tmp_path, family, optio
 def test_sparse_attention_is_found_at_the_real_size_where_three_tokens_show_nothing():
     config = AutoConfig.for_model("glm_moe_dsa")
     assert config.index_topk == 2048 and config.hidden_size > 4000
-    assert choose_method(config, CPU) == (Method.CACHE, "sdpa", "sparse attention")
+    assert choose_method(config, CPU) == (Method.CACHE, "swe_events_sdpa", "sparse attention")
 
 
 def test_window_that_shrinking_does_not_know_by_name_still_rules_out_tree_attention(monkeypatch):
@@ -77,8 +79,6 @@ def test_window_as_long_as_the_context_keeps_tree_attention():
 
 
 def test_cache_that_drops_gradients_is_not_trained_through(monkeypatch):
-    from transformers.cache_utils import DynamicSlidingWindowLayer
-
     update = DynamicSlidingWindowLayer.update
 
     def detaching(layer, *args, **kwargs):
@@ -94,12 +94,12 @@ def test_cache_that_drops_gradients_is_not_trained_through(monkeypatch):
 def test_head_that_does_more_than_scale_and_cap_is_refused(monkeypatch):
     forward = LlamaForCausalLM.forward
 
-    def centred(*args, **kwargs):
+    def mirrored(*args, **kwargs):
         output = forward(*args, **kwargs)
         output.logits = output.logits.flip(-1) + output.logits
         return output
 
-    monkeypatch.setattr(LlamaForCausalLM, "forward", centred)
+    monkeypatch.setattr(LlamaForCausalLM, "forward", mirrored)
     with pytest.raises(RunError, match="its head does more than multiply, scale and cap"):
         choose_method(llama(), CPU)
 
@@ -157,3 +157,9 @@ def test_request_that_branches_off_goes_on_from_the_last_saved_state(hybrid, mon
     [request] = generate(decoder, [[*WORDS[:600], 0, 0]], 3)
     assert decoder.computed_tokens == len(WORDS) + recomputed + 4
     assert gap_to_stock(hybrid, request) < 1e-4
+
+
+def test_context_ends_where_longrope_would_encode_earlier_tokens_differently():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+    config = AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope)
+    assert context_length(config.to_dict()) == config.original_max_position_embeddings == 4096
