@@ -12,6 +12,11 @@ from safetensors.torch import load_file, save_file
 WINDOW = 4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 10000.0}
 DEEPSEEK_YARN = YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+OLMO_ROPE = {
+    "rope_theta": 500000.0,
+    "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    | {"attention_factor": 1.1386294361119891, "beta_fast": 32.0, "beta_slow": 1.0},
+}
 UNTIED = {"tie_word_embeddings": False}
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
@@ -38,6 +43,11 @@ QWEN_EXPERTS |= UNTIED | {"shared_expert_intermediate_size": 32}
 QWEN_ROPE = {"rope_type": "default", "rope_theta": 10000.0, "partial_rotary_factor": 0.5}
 QWEN3_5 = DELTA_NET | {"rope_parameters": QWEN_ROPE | {"mrope_section": [2, 1, 1], "mrope_interleaved": True}}
 VISION = {"hidden_size": 16, "intermediate_size": 32, "patch_size": 2}
+# The published config has these names for the same sizes, and SGLang reads them.
+KIMI_VISION_KEYS = {
+    **{"vt_hidden_size": 16, "vt_intermediate_size": 32, "vt_num_hidden_layers": 1, "vt_num_attention_heads": 2},
+    **{"init_pos_emb_height": 4, "init_pos_emb_width": 4, "mm_hidden_size": 16, "text_hidden_size": 32},
+}
 QWEN_VISION = VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
 
 
@@ -67,7 +77,8 @@ CURRENT_FAMILIES = {
         KIMI_K2,
         wrapper={
             "vision_config": VISION
-            | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4},
+            | {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_emb_height": 4, "pos_emb_width": 4}
+            | KIMI_VISION_KEYS,
             "projection_hidden_size": 16,
         },
         published={"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]},
@@ -117,14 +128,9 @@ CURRENT_FAMILIES = {
         unpublished=("per_layer_config",),
     ),
     "olmo3": Family(
-        SLIDING
-        | UNTIED
-        | {
-            "rope_parameters": {
-                "full_attention": YARN,
-                "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-            }
-        }
+        SLIDING | UNTIED | OLMO_ROPE,
+        published=OLMO_ROPE,
+        unpublished=("rope_parameters",),
     ),
     "nemotron_h": Family(
         SIGMOID_ROUTER
@@ -155,6 +161,7 @@ CURRENT_FAMILIES = {
             "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2]}
             | {"head_dim": 8, "num_heads": 2, "short_conv_kernel_size": 4}
         },
+        renamed={"model.layers.0.block_sparse_moe.": "model.layers.0.mlp."},
     ),
 }
 

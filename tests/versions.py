@@ -9,10 +9,10 @@ from swe_events.weights.tensors import Weights
 
 
 class Versions:
-    def __init__(self, store, model, run_id="run", **options):
+    def __init__(self, store, model, run_id="run", unused=(), **options):
         self.publisher = Publisher(store, run_id, **options)
         self.weights = [Weights(map_tensors(model / "model.safetensors"))]
-        self.manifests = [self.publisher.publish_first(self.weights[0], companion_files(model, "bfloat16"))]
+        self.manifests = [self.publisher.publish_first(self.weights[0], companion_files(model, "bfloat16"), unused)]
 
     def changed(self, seed, share=0.05, flip=1):
         rng, last = np.random.default_rng(seed), self.weights[-1]

@@ -21,11 +21,26 @@ needs_sglang = pytest.mark.skipif(not _VENV, reason="tests/contract/run installs
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # With a NCCL library in reach, two CPU ranks would try to use it.
 CPU_ENVIRONMENT = {"SGLANG_NCCL_SO_PATH": "/absent", "TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
+CPU_ENVIRONMENT |= {"TRITON_INTERPRET": "1"}  # Runs SGLang's own Triton kernels, slowly, for the flags below.
+
+# SGLang's torch attention cannot prefill latent attention, and has no sinks. Its recurrent prefix cache needs a GPU.
+_TRITON_PREFILL = "--prefill-attention-backend=triton"
+FLAGS = {
+    "kimi_k2": [_TRITON_PREFILL],
+    "kimi_k25": [_TRITON_PREFILL, "--disable-multimodal"],
+    "gpt_oss": ["--attention-backend=triton"],
+    "gemma4": ["--attention-backend=triton", "--skip-tokenizer-init"],  # The tiny model has no image processor.
+    **{name: ["--disable-radix-cache"] for name in ("qwen3_next", "nemotron_h", "granitemoehybrid", "kimi_linear")},
+    **{name: ["--disable-radix-cache", "--disable-multimodal"] for name in ("qwen3_5", "qwen3_5_moe")},
+}
+# Sizes that SGLang's code takes for granted. They are the real models'.
+_LATENT_HEADS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+SHAPES = {"kimi_k2": _LATENT_HEADS, "kimi_k25": _LATENT_HEADS, "nemotron_h": {"n_groups": 8}}
 
 
 async def wait_for(child, url, text=""):
     async with httpx.AsyncClient(trust_env=False) as http:
-        with anyio.fail_after(200):
+        with anyio.fail_after(400):
             while child.exit_code is None:
                 with suppress(httpx.HTTPError):
                     if text in (await http.get(url)).raise_for_status().text:

@@ -1,18 +1,15 @@
 """What we rely on in an engine. The same tests run against the local one and against SGLang."""
 
-import tempfile
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
+import re
+from contextlib import AsyncExitStack
 
 import anyio
 import httpx
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swe_events.config import load_config
-from swe_events.config.loading import with_settings
 from swe_events.engines.client import connect_engines
 from swe_events.engines.errors import EngineRefused
 from swe_events.engines.generation import GenerationRequest
@@ -21,29 +18,30 @@ from swe_events.engines.sglang.audit import audit
 from swe_events.engines.sglang.updater import SglangUpdater
 from swe_events.errors import RunError, root_cause
 from swe_events.events import Sampling
+from swe_events.models.hub import read_config
 from swe_events.rollout.agents.single_turn import SingleTurnAgent
 from swe_events.rollout.grading.rewards import open_grader
-from swe_events.store.folder import FolderStore
 from swe_events.weight_sync.engine_sync import EngineSync
-from swe_events.weight_sync.host_copy import HostCopy
-from swe_events.weights.chain import fetch_from, write_version
 from swe_events.weights.patch import PATCH_HANDLER, RANK_PATCH_HANDLER, Patches
 from tests.builders import STEP_SETTINGS, assignment
-from tests.contract.servers import needs_sglang, sglang_server
+from tests.contract.rig import endless_model, open_rig
+from tests.contract.servers import FLAGS, SHAPES, needs_sglang, sglang_server
 from tests.harness import eventually, join, served_engine
 from tests.learning import load_learner
 from tests.mixtures import RAMBLE, perturb
-from tests.tiny import WORDS, make_model
-from tests.versions import Versions
+from tests.tiny import WORDS
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("checked_requests")]
 
 PROMPT = [9, 10, 11, 2, 3, 5, 8] * 3
+# The current families that SGLang samples from on a CPU. `test_families.py` has the rest.
+SAMPLED = ["kimi_k2", "kimi_k25", "glm4_moe", "gpt_oss", "gemma3_text", "olmo3"]
 SERVERS = [
     pytest.param(("llama", None), id="local-dense"),
     pytest.param(("qwen3_moe", None), id="local-moe"),
     pytest.param(("llama", ["--disable-overlap-schedule"]), id="sglang-dense", marks=needs_sglang),
     pytest.param(("qwen3_moe", []), id="sglang-moe", marks=needs_sglang),
+    *(pytest.param((family, FLAGS.get(family, [])), id=f"sglang-{family}", marks=needs_sglang) for family in SAMPLED),
 ]
 
 
@@ -51,50 +49,10 @@ def sampling(tokens, seed=0, temperature=1):
     return Sampling(temperature=temperature, top_p=0.9, top_k=1024, max_new_tokens=tokens, seed=seed)
 
 
-def endless_model(folder, family):
-    """It has no end token, so a long request is still running when we update."""
-    make_model(folder, warm_up_steps=0, family=family, eos_token_id=None)
-    AutoTokenizer.from_pretrained(folder, eos_token=None).save_pretrained(folder)
-    return folder
-
-
-class Rig:
-    """An engine on version 0 of a new run, with the node's side of it."""
-
-    def __init__(self, config, engine, model, folder):
-        self.config, self.engine, self.model, self.folder = config, engine, model, folder
-        self.store, self.copy = FolderStore(folder / "store"), HostCopy(folder / "staging")
-        self.versions, self.updater = Versions(self.store, model), EngineSync(SglangUpdater(engine, config.controller))
-        self.copy.load_snapshot(self.versions.manifests[0], fetch_from(self.store))
-
-    def stage(self, share=0.05, flip=1):
-        self.copy.stage_delta(self.versions.publish(share=share, flip=flip), fetch_from(self.store))
-
-    def engine_pool(self, **settings):
-        return open_engine_pool(with_settings(self.config, settings), self.model)
-
-    def reference(self, version):
-        write_version(self.store, version, folder := self.folder / f"version-{version}")
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-
-    async def audit(self):
-        audit(self.copy.model, await self.engine.checksums(), await self.engine.server_info(), [])
-
-
-@asynccontextmanager
-async def open_rig(url, model, *overrides):
-    config = load_config(None, [f"engine.urls=['{url}']", *overrides])
-    with tempfile.TemporaryDirectory() as folder:
-        async with connect_engines([url], 120, admin=True) as [engine]:
-            rig = Rig(config, engine, model, Path(folder))
-            await rig.updater.catch_up(rig.copy, audit=True)
-            yield rig
-
-
 @pytest.fixture(scope="module", params=SERVERS)
 async def server(request, tmp_path_factory):
     (family, flags), config = request.param, load_config(None, ["model.device=cpu"])
-    model = endless_model(tmp_path_factory.mktemp(family), family)
+    model = endless_model(tmp_path_factory.mktemp(family), family, **SHAPES.get(family, {}))
     async with AsyncExitStack() as stack:
         if flags is None:
             yield (await stack.enter_async_context(served_engine(config, model, "default")))[0].url, model
@@ -118,7 +76,12 @@ def log_prob(logits, generation, place):
     return (logits[generation.token_ids[place]] - logits[kept].logsumexp(0)).item()
 
 
-async def during_generation(engine_pool, checked_requests, action, tokens=1000):
+def long_request(rig):
+    """Enough tokens to last for seconds. Triton's interpreter, which alone decodes gpt-oss here, is far slower."""
+    return 30 if read_config(rig.model)["model_type"] == "gpt_oss" else 1000
+
+
+async def during_generation(engine_pool, checked_requests, action, tokens):
     """Runs `action` while one long request is in flight, and returns that."""
     results = []
 
@@ -165,13 +128,13 @@ async def test_update_in_mid_generation_keeps_the_kv_cache_and_labels_every_toke
         rig.stage(share=0.2, flip=0x40)
         checked_requests.clear()
         generation = await during_generation(
-            engine_pool, checked_requests, lambda: rig.updater.catch_up(rig.copy, audit=False)
+            engine_pool, checked_requests, lambda: rig.updater.catch_up(rig.copy, audit=False), long_request(rig)
         )
         await rig.audit()
         reloads = plugin == "false" and not (await rig.engine.server_info()).is_local
         assert [route for route, _ in checked_requests].count("/update_weights_from_disk") == reloads
         old, new = generation.versions
-        assert (old.version, new.version, new.end) == (0, 1, 1000)
+        assert (old.version, new.version, new.end) == (0, 1, long_request(rig))
         context = torch.tensor([PROMPT + generation.token_ids[: old.end]])
         before = rig.reference(0)(context[:, :-1], use_cache=True)
         after = rig.reference(1)(context[:, -1:], cache=before.cache)
@@ -180,6 +143,38 @@ async def test_update_in_mid_generation_keeps_the_kv_cache_and_labels_every_toke
         log_prob(after.logits[0, -1], generation, old.end),
     ]
     assert generation.log_probs[old.end - 1 : old.end + 1] == pytest.approx(expected, abs=1e-4)
+
+
+def stock_scores(model, generation):
+    """A stock model's log-probs of the sampled tokens, and the experts that it chose, [inputs, k], by decoder layer."""
+    chosen = {}
+    for name, module in model.named_modules():
+        if match := re.search(r"layers\.(\d+)\..*\bexperts$", name):
+            module.register_forward_pre_hook(lambda _, inputs, layer=int(match[1]): chosen.update({layer: inputs[1]}))
+    logits = model(torch.tensor([PROMPT + generation.token_ids[:-1]])).logits[0, len(PROMPT) - 1 :]
+    return [log_prob(row, generation, place) for place, row in enumerate(logits)], chosen
+
+
+@pytest.mark.parametrize("plugin", ["false", "true"], ids=["default", "plugin"])
+async def test_log_probs_and_experts_after_an_update_are_those_of_the_new_weights(server, checked_requests, plugin):
+    """Checksums miss what an engine derives from its weights, such as latent attention's absorbed matrices."""
+    whole_vocabulary = sampling(8).model_copy(update={"top_p": 1})
+    async with open_rig(*server, f"controller.sglang_plugin={plugin}") as rig, rig.engine_pool() as engine_pool:
+        await engine_pool.generate(PROMPT, [whole_vocabulary], [], 0)
+        rig.stage(share=0.5, flip=0x40)
+        checked_requests.clear()
+        await rig.updater.catch_up(rig.copy, audit=False)
+        reloads = plugin == "false" and not (await rig.engine.server_info()).is_local
+        assert [route for route, _ in checked_requests].count("/update_weights_from_disk") == reloads
+        [generation] = await engine_pool.generate(PROMPT, [whole_vocabulary], [], 0)
+        old, _ = stock_scores(rig.reference(0), generation)
+        new, experts = stock_scores(rig.reference(1), generation)
+    assert generation.log_probs == pytest.approx(new, abs=1e-4)
+    assert generation.log_probs != pytest.approx(old, abs=1e-2)
+    assert (generation.experts is None) == (not experts)
+    for layer, chosen in experts.items():
+        assert generation.experts.shape == (len(PROMPT) + 7, read_config(rig.model)["num_hidden_layers"], 2)
+        assert np.array_equal(np.sort(generation.experts[:, layer]), np.sort(chosen))
 
 
 async def test_new_request_after_an_update_reuses_no_old_kv(rig):
@@ -211,11 +206,11 @@ async def test_aborted_request_goes_on_from_its_tokens(rig, checked_requests):
             await http.post(f"{rig.engine.url}/abort_request", json={"abort_all": True})
 
     async with rig.engine_pool(**{"engine.slice_tokens": 2000}) as engine_pool:
-        generation = await during_generation(engine_pool, checked_requests, abort)
+        generation = await during_generation(engine_pool, checked_requests, abort, long_request(rig))
     [resumed] = checked_requests[-1][1]["input_ids"]
     assert len(PROMPT) < len(resumed) and resumed == (PROMPT + generation.token_ids)[: len(resumed)]
-    assert len(generation.token_ids) == len(generation.keep_sets.sizes) == 1000
-    assert generation.experts is None or len(generation.experts) == len(PROMPT) + 999
+    assert len(generation.token_ids) == len(generation.keep_sets.sizes) == long_request(rig)
+    assert generation.experts is None or len(generation.experts) == len(PROMPT) + long_request(rig) - 1
 
 
 async def test_token_outside_the_vocabulary_never_reaches_the_engine(rig, checked_requests):
@@ -240,7 +235,8 @@ async def test_bad_patch_is_refused_and_the_engine_serves_on(rig):
 
 async def test_audit_notices_a_single_wrong_bit_in_any_tensor(rig):
     theirs, server_info = await rig.engine.checksums(), await rig.engine.server_info()
-    for bits in rig.copy.weights.bits.values():
+    for name in rig.copy.weights.bits.keys() - rig.copy.model.unused:
+        bits = rig.copy.weights.bits[name]
         bits[-1] ^= 1
         with pytest.raises(EngineRefused, match="differ from version 0"):
             audit(rig.copy.model, theirs, server_info, [])

@@ -5,15 +5,16 @@ rename, fuse and shard tensors, so that copy is hashed in the engine's own layou
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from swe_events.engines.client import RankChecksums, ServerInfo
 from swe_events.engines.errors import EngineRefused
 from swe_events.engines.interface import StagedModel
-from swe_events.engines.sglang.layout import Block, Parameter, RankLayout
+from swe_events.engines.sglang.layout import Block, Parameter, RankLayout, is_in_tower
 from swe_events.models.hub import read_config
 from swe_events.models.packed_format import packed_tensors
 from swe_events.weights.tensors import Bits, TensorSpec, Weights
@@ -22,51 +23,73 @@ _SGLANG_HINT = (
     "; start SGLang with a --dtype that holds model.dtype, or name in controller.audit_skip what its kernels repack"
 )
 
+# The endings of SGLang's buffers that hold no published tensor. `plugin.py` recomputes those that depend on one.
+_CONSTANT = (".root_size", ".v_norm.weight", ".embed_scale")
+_STALE_AFTER_RELOAD = (".router.norm.weight",)  # Gemma 4 folds the router's scale in once, at its first forward pass.
+_REFRESHED_BY_PLUGIN = (".gemma_weight", *_STALE_AFTER_RELOAD)
 
-def audit(
-    model: StagedModel, ranks: Sequence[RankChecksums], server_info: ServerInfo, skip: Sequence[str]
-) -> dict[int, dict[str, Parameter]]:
+
+class Audit(NamedTuple):
+    """What an audit that passed found out about the engine."""
+
+    layouts: dict[int, dict[str, Parameter]]
+    """Each tensor-parallel rank's parameters, in the layout that the matching checksums have confirmed."""
+    unverified: list[str]
+    """The engine's tensors that no rule covers. A patch could leave them stale, so only a reload may update it."""
+    needs_plugin: list[str]
+    """The engine's tensors that even a reload leaves stale, unless our plugin is installed."""
+
+
+def audit(model: StagedModel, ranks: Sequence[RankChecksums], server_info: ServerInfo, skip: Sequence[str]) -> Audit:
     """Raise `EngineRefused` unless the engine holds the model's weights, ignoring names that match a `skip` pattern.
 
-    Returns each tensor-parallel rank's parameter layout, which the matching checksums have confirmed.
+    Only the text model is checked, as nothing else is trained or sampled from.
     """
+    config = read_config(model.folder)
     # On SGLang, skip NVFP4 (4-bit) tensors: its kernels rearrange their bytes, so the checksums would never match.
     repacked = {} if server_info.is_local else packed_tensors(model.weights.bits)
-    published = {spec.name: spec for spec in model.weights.specs if spec.name not in repacked}
-    layouts = [_layout(model, published, rank, server_info) for rank in ranks]
+    published = [spec for spec in model.weights.specs if spec.name not in repacked]
     hint = "" if server_info.is_local else _SGLANG_HINT
 
     def checked(name: str) -> bool:
         return not any(fnmatchcase(name, pattern) for pattern in skip)
 
-    held = {block.source.name for layout in layouts for parameter in layout.values() for block in parameter.blocks}
-    missing = [name for name in published if name not in held and name not in model.unused and checked(name)]
+    layouts = {rank.tp_rank: _layout(published, config, rank, server_info) for rank in ranks}
+    parameters = [parameter for layout in layouts.values() for parameter in layout.values()]
+    held = {block.source.name for parameter in parameters for block in parameter.blocks}
+    needed = [spec.name for spec in published if spec.name not in model.unused]
+    missing = [name for name in needed if name not in held and checked(name)]
     if missing:
         raise EngineRefused(f"it has no parameter that we know to hold {missing[0]}{hint}")
-    for rank, layout in zip(ranks, layouts, strict=True):
-        wrong = [
-            name
-            for name, parameter in layout.items()
-            if checked(name)
-            and not any(_sha256(model.weights, parameter, widen) == rank.by_name[name] for widen in (False, True))
-        ]
+    unverified = set()
+    for rank in ranks:
+        exact = {name: each for name, each in layouts[rank.tp_rank].items() if each.is_exact and checked(name)}
+        wrong = [name for name, each in exact.items() if not _matches(model.weights, each, rank.by_name[name])]
         if wrong:
             raise EngineRefused(
                 f"{len(wrong)} of its tensors differ from version {model.version}, such as {wrong[0]}{hint}"
             )
-    return {rank.tp_rank: layout for rank, layout in zip(ranks, layouts, strict=True)}
+        unverified |= {name for name in rank.by_name.keys() - exact.keys() if checked(name) and not is_in_tower(name)}
+    return Audit(
+        layouts,
+        sorted(name for name in unverified if not name.endswith(_CONSTANT + _REFRESHED_BY_PLUGIN)),
+        sorted(name for name in unverified if name.endswith(_STALE_AFTER_RELOAD)),
+    )
 
 
 def _layout(
-    model: StagedModel, published: dict[str, TensorSpec], rank: RankChecksums, server_info: ServerInfo
+    published: Sequence[TensorSpec], config: Mapping[str, Any], rank: RankChecksums, server_info: ServerInfo
 ) -> dict[str, Parameter]:
     """Map each of a rank's parameters to the blocks of published tensors that it is made of."""
     if server_info.is_local:
-        return {name: Parameter([Block.whole(spec)]) for name, spec in published.items() if name in rank.by_name}
-    config = read_config(model.folder)
-    heads = config.get("num_key_value_heads") or config.get("num_attention_heads", 1)
-    layout = RankLayout(published, heads, rank.tp_rank, rank.tp_size, server_info.expert_parallel_size)
-    return {name: parameter for name in rank.by_name if (parameter := layout.parameter(name))}
+        return {spec.name: Parameter([Block.whole(spec)]) for spec in published if spec.name in rank.by_name}
+    layout = RankLayout(published, config, rank.tp_rank, rank.tp_size, server_info.expert_parallel_size)
+    names = (name for name in rank.by_name if not is_in_tower(name))
+    return {name: parameter for name in names if (parameter := layout.parameter(name))}
+
+
+def _matches(weights: Weights, parameter: Parameter, checksum: str) -> bool:
+    return any(_sha256(weights, parameter, widen) == checksum for widen in (False, True))
 
 
 def _sha256(weights: Weights, parameter: Parameter, widen: bool) -> str:
@@ -78,9 +101,8 @@ def _sha256(weights: Weights, parameter: Parameter, widen: bool) -> str:
     width = 0
     for block in parameter.blocks:
         matrix = weights.bits[block.source.name].reshape(-1, block.source_width)
-        bits = np.ascontiguousarray(
-            matrix[block.rows.start : block.rows.stop, block.columns.start : block.columns.stop]
-        )
+        bits = matrix[block.rows.start : block.rows.stop, block.columns.start : block.columns.stop]
+        bits = np.ascontiguousarray(bits.T if block.is_transposed else bits)
         if widen:
             bits = _as_fp32(bits, block.source.dtype)
         checksum.update(bits.reshape(-1).data)

@@ -6,17 +6,32 @@ positions, so generation pauses only for as long as it takes to write them.
 
 from typing import Any
 
+import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_serving
 
 from swe_events.engines.staging import stage
 from swe_events.weights.patch import RANK_PATCH_HANDLER, Patches, read_patch
 
+# A Gemma-style norm, which Qwen3.5 has too, keeps its weight plus one. Gemma 4's router keeps its scale in its norm.
+_REFRESH_METHODS = ("refresh_gemma_weight", "fuse_scale")
+
 
 def register() -> None:
-    """Add our patch handler to SGLang's weight update handlers."""
+    """Add our patch handler to SGLang's weight update handlers, and refresh derived buffers after every update."""
     target = "sglang.srt.platforms.interface.SRTPlatform.get_weight_update_handlers"
     HookRegistry.register(target, lambda handlers, *_: handlers | {RANK_PATCH_HANDLER: _apply}, HookType.AFTER)
+    # SGLang calls this at the end of a reload, and at the end of an update by patches.
+    HookRegistry.register("sglang.srt.model_loader.loader.DefaultModelLoader.postprocess_weights", _refresh)
+
+
+def _refresh(_result: None, model: Any, *_: Any, **__: Any) -> None:
+    """Recompute, in place, the buffers that SGLang derives from weights and would otherwise leave stale."""
+    with torch.no_grad():
+        for module in model.modules():
+            for method in _REFRESH_METHODS:
+                if hasattr(module, method):
+                    getattr(module, method)()
 
 
 def _apply(*, context: Any, payload: Any) -> list[Any]:

@@ -61,4 +61,6 @@ def _elements_in_block(block: Block, write: Write, offset: int) -> tuple[NDArray
     rows = rows - block.rows.start
     columns = columns - block.columns.start
     inside = (rows >= 0) & (rows < len(block.rows)) & (columns >= 0) & (columns < len(block.columns))
+    if block.is_transposed:
+        return offset + columns[inside] * len(block.rows) + rows[inside], write.values[inside]
     return offset + rows[inside] * len(block.columns) + columns[inside], write.values[inside]

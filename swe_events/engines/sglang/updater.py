@@ -5,6 +5,7 @@ compares the checksums of the engine's parameters with the weights that it shoul
 `engines/interface.py` documents the public methods.
 """
 
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -12,15 +13,17 @@ from functools import partial
 from pathlib import Path
 
 import anyio.to_thread
+import structlog
 
 from swe_events.config.settings import ControllerConfig
 from swe_events.engines.client import EngineClient
 from swe_events.engines.errors import EngineRefused, EngineUnavailable
 from swe_events.engines.interface import StagedModel
-from swe_events.engines.sglang.audit import audit
-from swe_events.engines.sglang.layout import Parameter
+from swe_events.engines.sglang.audit import Audit, audit
 from swe_events.engines.sglang.rank_patches import write_rank_patch
 from swe_events.weights.patch import PATCH_HANDLER, RANK_PATCH_HANDLER, Patches
+
+log = structlog.get_logger(__name__)
 
 
 class SglangUpdater:
@@ -31,8 +34,7 @@ class SglangUpdater:
         self.can_audit = "*" not in config.audit_skip  # SGLang before 1.0 cannot hash its parameters at all.
         self._engine = engine
         self._config = config
-        self._layouts: dict[int, dict[str, Parameter]] = {}
-        """Each tensor-parallel rank's parameters, as the last audit verified them."""
+        self._last_audit = Audit({}, [], [])
 
     async def version(self, timeout_s: float = 10) -> int | None:
         return await self._engine.version(timeout_s)
@@ -45,7 +47,8 @@ class SglangUpdater:
             await self._engine.end_update()  # A controller that died may have left an update open.
         await self._engine.load_folder(model.folder, model.version, keep_kv=False)
         await self.audit(model)
-        if self._config.sglang_plugin and not (await self._engine.server_info()).is_local:
+        needs_plugin = self._config.sglang_plugin or self._last_audit.needs_plugin
+        if needs_plugin and not (await self._engine.server_info()).is_local:
             await self._check_plugin(model)
         await self._engine.resume()
         return time.monotonic() - paused
@@ -54,7 +57,7 @@ class SglangUpdater:
         """Apply the patches on the local engine or through our SGLang plugin. Otherwise reload the model folder."""
         if patches and (await self._engine.server_info()).is_local:
             return await patch_local_engine(self._engine, patches, model.version)
-        if patches and self._config.sglang_plugin:
+        if patches and self._config.sglang_plugin and not self._last_audit.unverified:
             return await self._patch_by_plugin(patches, model.version)
         return await reload_engine(self._engine, model.folder, model.version)
 
@@ -66,15 +69,22 @@ class SglangUpdater:
             server_info = await self._engine.server_info()
         except EngineRefused as error:
             raise EngineRefused(f'{error}; for SGLang before 1.0, set controller.audit_skip = ["*"]') from error
-        self._layouts = await anyio.to_thread.run_sync(audit, model, checksums, server_info, self._config.audit_skip)
+        found = await anyio.to_thread.run_sync(audit, model, checksums, server_info, self._config.audit_skip)
+        if found.unverified and found.unverified != self._last_audit.unverified:
+            log.warning(
+                "some of the engine's tensors cannot be audited or patched, so each update reloads the whole model",
+                engine=self.url,
+                tensors=sorted({re.sub(r"\.\d+\.", ".*.", name) for name in found.unverified}),
+            )
+        self._last_audit = found
 
     async def _patch_by_plugin(self, patches: Patches, version: int) -> float:
         """Have our SGLang plugin apply a patch on each tensor-parallel rank. Returns the seconds spent paused."""
         with tempfile.TemporaryDirectory(dir=patches.paths[0].parent) as folder:
-            paths = [Path(folder, f"rank-{rank}.patch") for rank in range(len(self._layouts))]
+            paths = [Path(folder, f"rank-{rank}.patch") for rank in range(len(self._last_audit.layouts))]
             async with anyio.create_task_group() as writers:
                 for rank, path in enumerate(paths):
-                    write = partial(write_rank_patch, patches.paths, self._layouts[rank], path)
+                    write = partial(write_rank_patch, patches.paths, self._last_audit.layouts[rank], path)
                     writers.start_soon(anyio.to_thread.run_sync, write)
             await self._engine.pause()
             paused = time.monotonic()
@@ -92,12 +102,15 @@ class SglangUpdater:
         with tempfile.NamedTemporaryFile(dir=model.folder.parent) as file:
             write_rank_patch([], {}, Path(file.name))
             try:
-                empty = Patches(paths=[Path(file.name)] * len(self._layouts), base_version=str(model.version))
+                empty = Patches(
+                    paths=[Path(file.name)] * len(self._last_audit.layouts), base_version=str(model.version)
+                )
                 await self._call_plugin(empty, model.version)
             except EngineRefused as error:
+                stale = self._last_audit.needs_plugin
+                advice = f"as SGLang never updates {stale[0]} itself" if stale else "or unset controller.sglang_plugin"
                 raise EngineRefused(
-                    f"our plugin does not work there ({error}); "
-                    "install swe-events in SGLang's environment, or unset controller.sglang_plugin"
+                    f"our plugin does not work there ({error}); install swe-events in SGLang's environment, {advice}"
                 ) from error
 
 

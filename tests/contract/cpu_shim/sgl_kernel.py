@@ -1,13 +1,22 @@
 """Stands in for SGLang's compiled kernels, which it imports even where it computes with plain torch."""
 
+import sys
+
 import torch
 
 _operators = torch.library.Library("sgl_kernel", "FRAGMENT")
 _operators.define("murmur_hash32_cpu(Tensor seed, Tensor positions, Tensor cols) -> Tensor")
 
-# Dynamo's worker imports a vision model, which looks these up and never calls them.
-for _name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
-    _operators.define(f"fused_{_name}_cpu() -> ()")
+# Models look these up as they are imported. None is implemented: a model that calls one loads, but cannot sample.
+_LOOKED_UP = (
+    *("fused_sigmoid_mul", "fused_qk_gemma_rmsnorm", "fused_qk_gemma_rmsnorm_with_gate", "fused_gdn_gating"),
+    *("fused_qkvzba_split_reshape_cat", "fused_qkvzba_split_reshape_cat_contiguous"),
+    *("fused_sigmoid_gating_delta_rule_update", "gemma4_fused_routing", "gemma_routing_post_topk"),
+    *("gemma_qkv_rmsnorm", "gemma_rmsnorm_residual_scalar", "gemma_dual_rmsnorm_residual_scalar"),
+)
+for _name in _LOOKED_UP:
+    _operators.define(f"{_name}_cpu() -> ()")
+sys.modules["sgl_kernel.mamba"] = sys.modules[__name__]
 
 
 def _mix(state, word):
