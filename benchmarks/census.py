@@ -44,11 +44,13 @@ COMPLETIONS: dict[str, dict] = {
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
     "deepseek_v2": {"num_experts_per_tok": 6, "n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 128, "n_shared_experts": 2},
+    "emu3": {"vocabulary_map": {"<image>": 20, "<|extra_200|>": 21}},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
     "lfm2": {"full_attn_idxs": [2, 5, 8]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "minicpm3": {"tie_word_embeddings": False},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp": {"text_config": INDEXER},
@@ -56,8 +58,9 @@ COMPLETIONS: dict[str, dict] = {
     "xlm": {"causal": True},
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"tie_word_embeddings": False},
 }
-"""What to add to a default config that `transformers` cannot run as it is, or that turns a mechanism off."""
+"""What to add to a default config that cannot run as it is, turns a mechanism off, or samples one token for sure."""
 
 
 def default_config(model_type: str) -> PreTrainedConfig:

@@ -63,9 +63,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             rows[family] = train(family, arguments.steps, Path(scratch))
         arguments.results.write_text(json.dumps(rows, indent=1))
-    print(
-        "| Family | Steps | Held-out before | After | Largest log-ratio | Rerouted | Layout | Time |"
-    )
+    print("| Family | Steps | Held-out before | After | Largest log-ratio | Rerouted | Layout | Time |")
     print("|---|--:|--:|--:|--:|--:|---|--:|", *rows.values(), sep="\n")
 
 

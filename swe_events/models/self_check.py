@@ -93,7 +93,7 @@ class Comparison:
                 self._logits.append(self._stock_logits(tokens))
             # The methods are given the stock model's experts, as rounding could flip a near tie.
             experts = self._routers.own_choices().cpu().numpy().astype(np.uint16) if self._routers.layers else None
-            if experts is not None and len(experts) != len(tokens):
+            if experts is not None and (len(experts) != len(tokens) or self._routers.chose_twice()):
                 raise RunError("its routers do not choose experts once for each token")
             self._sequences.append(TokenSequence(tokens, experts))
         if not all(logits.isfinite().all() for logits in self._logits):

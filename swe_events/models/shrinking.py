@@ -27,7 +27,7 @@ _VOCABULARY = 256
 _MAX_PARAMETERS = 100_000_000
 _DEPTHS = (2, 4, 6, 8, 12, 16, 24)
 _MAX_DIVISORS_TRIED = 3
-_MAX_COPIES_TRIED = 8
+_MAX_DEPTHS_TRIED = 3
 
 _WIDTHS = re.compile(
     r"(attention_)?hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width"
@@ -70,8 +70,7 @@ def shrink(config: PreTrainedConfig, *, keep_lengths: bool = False) -> Shrunken:
     """
     problems = []
     with torch.random.fork_rng([]):
-        candidates = _candidates(config, _SIZE_LIMITS if keep_lengths else _SIZE_LIMITS | _LENGTH_LIMITS)
-        for candidate in islice(candidates, _MAX_COPIES_TRIED):
+        for candidate in _candidates(config, _SIZE_LIMITS if keep_lengths else _SIZE_LIMITS | _LENGTH_LIMITS):
             try:
                 shrunken = type(config).from_dict(candidate)
                 return Shrunken(shrunken, _runnable_model(shrunken))
@@ -84,12 +83,17 @@ def _candidates(config: PreTrainedConfig, limits: Limits) -> Iterator[Settings]:
     """Ever larger copies of the config, as a model may have rules about its sizes that the smallest one breaks."""
     for attempt in range(_MAX_DIVISORS_TRIED):
         narrow = _narrowed(config.to_dict(), limits, attempt, config.get_text_config().to_dict())
-        kinds = _kinds(config, narrow)
-        for depth in _DEPTHS:
-            shallow = _cut_to_depth(narrow, depth)
-            if kinds and shallow != narrow and _kinds(config, shallow) >= kinds:
-                yield shallow
-        yield narrow
+        yield from islice(_deep_enough(config, narrow), _MAX_DEPTHS_TRIED)
+
+
+def _deep_enough(config: PreTrainedConfig, settings: Settings) -> Iterator[Settings]:
+    """Ever deeper copies of the settings, each of which has every kind of layer."""
+    kinds = _kinds(config, settings)
+    for depth in _DEPTHS:
+        shallow = _cut_to_depth(settings, depth)
+        if kinds and shallow != settings and _kinds(config, shallow) >= kinds:
+            yield shallow
+    yield settings
 
 
 @torch.no_grad()
@@ -113,6 +117,11 @@ def randomise(model: PreTrainedModel) -> None:
             parameter.normal_(std=max(parameter.shape[-1], 64) ** -0.5)
         elif parameter.is_floating_point():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    for module in model.modules():
+        # Gemma 4 leaves it to a trained norm to scale attention's scores. Unscaled, they amplify rounding errors.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            weight = module.get_parameter("q_norm.weight")
+            weight.mul_(len(weight) ** -0.5)
 
 
 def _narrowed(settings: Settings, limits: Limits, attempt: int, outer: Settings) -> Settings:

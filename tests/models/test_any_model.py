@@ -111,7 +111,7 @@ def test_encoder_is_refused_as_not_causal(tmp_path):
 
 
 def test_router_with_no_top_k_is_refused():
-    with pytest.raises(RunError, match="does not choose experts by a top-k"):
+    with pytest.raises(RunError, match="is not a top-k over its experts alone"):
         choose_method(AutoConfig.for_model("phimoe", num_hidden_layers=1), CPU)
 
 
