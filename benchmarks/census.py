@@ -28,7 +28,7 @@ from swe_events.models.methods import Method
 from swe_events.models.prefix_tree import TokenSequence
 from swe_events.models.routers import Routers
 from swe_events.models.shrinking import shrink
-from tests.any_model import Differences, compare_with_stock, save_shrunken
+from tests.any_model import Differences, compare_with_stock, load_stock, save_shrunken
 
 TOLERANCE = 1e-4
 LONG_CONTEXT = 4400
@@ -38,6 +38,8 @@ TABLE = Path(__file__).parents[1] / "docs/model-types.md"
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256}
 INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+SHALLOW_GEMMA = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+SHALLOW_GEMMA |= {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]}
 COMPLETIONS: dict[str, dict] = {
     "bamba": {"attn_layer_indices": [1, 9, 18]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE}},
@@ -45,6 +47,7 @@ COMPLETIONS: dict[str, dict] = {
     "deepseek_v2": {"num_experts_per_tok": 6, "n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"},
     "dots1": {"num_experts_per_tok": 6, "n_routed_experts": 128, "n_shared_experts": 2},
     "emu3": {"vocabulary_map": {"<image>": 20, "<|extra_200|>": 21}},
+    "gemma3n_text": SHALLOW_GEMMA,
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
@@ -59,8 +62,12 @@ COMPLETIONS: dict[str, dict] = {
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"tie_word_embeddings": False},
+    "zamba2": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2, "n_mamba_heads": 32},
 }
-"""What to add to a default config that cannot run as it is, turns a mechanism off, or samples one token for sure."""
+"""What to add to a default config that cannot run as it is, or turns a mechanism off.
+
+Some would also give a random model that always samples one token, or that amplifies rounding beyond the tolerance.
+"""
 
 
 def default_config(model_type: str) -> PreTrainedConfig:
@@ -73,6 +80,7 @@ def default_config(model_type: str) -> PreTrainedConfig:
 def examine(model_type: str, scratch: Path) -> dict:
     try:
         folder = save_shrunken(default_config(model_type), scratch / "model")
+        load_stock(folder)
     except Exception as error:
         return {"verdict": "not built", "note": one_line(error)}
     try:

@@ -62,7 +62,7 @@ class PlainLoop:
 
     def __init__(self, config: Config, grader: Grader) -> None:
         folder = fetch_model(config.model.name)
-        self.learner, self.step = Learner(_policy(config, folder), muon=config.trainer.optimizer == "muon"), 0
+        self.learner, self.step = Learner(_policy(config, folder), config=config.trainer), 0
         self._config, self._tasks, self._waiting = config, load_tasks(config.tasks), deque[list[Episode]]()
         served = with_settings(config, {"trainer.quantization_aware": True})
         self._sampler = self.learner.policy if served == config else _policy(served, folder)

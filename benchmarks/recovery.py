@@ -40,7 +40,7 @@ async def main(overrides: list[str]) -> None:
                         await deliver(bus, step - 1)
                         await eventually(lambda step=step: len(checkpoint_lines(log, step)) == RANKS, 600)
                         costs.append(
-                            max((e["pause_s"] + e["background_s"], e["pause_s"]) for e in checkpoint_lines(log, step))
+                            max((e["copy_s"] + e["background_s"], e["copy_s"]) for e in checkpoint_lines(log, step))
                         )
                     size = sum(each.stat().st_size for each in folder.glob("checkpoints/*/rank-1/*/*/*"))
                     rank_process(torchrun, 1).kill()

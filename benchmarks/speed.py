@@ -19,7 +19,7 @@ from swe_events.events import Step
 from swe_events.logs import silence_logs
 from swe_events.models.building import empty_model
 from swe_events.models.hub import fetch_model
-from swe_events.trainer.sharded_policy import decoder_layers
+from swe_events.models.layers import decoder_layers
 
 ESSAYS = ["sorting", "hashing", "parsing", "caching", "threads", "testing", "logging", "sockets"]
 LONG = ["steps=4", "trainer.batch_groups=2", "sampling.group_size=4", "sampling.max_new_tokens=512"]

@@ -46,7 +46,8 @@ With a top-level `extends = "other.toml"`, a file's keys go over those of the ot
 
 `run` saves the config as `DIR/config.toml`. On resume, the keys you give go over the saved ones and each change is
 printed and logged. `name`, `seed`, `model.name`, `model.dtype`, `model.quantization`, `trainer.optimizer`,
-`trainer.quantization_aware`, `sft.steps` and `store.url` cannot change.
+`trainer.quantization_aware`, `trainer.lora_rank`, `trainer.lora_rate_factor`, `sft.steps` and `store.url`
+cannot change.
 """
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from swe_events.config.settings import EngineConfig
+from swe_events.config.settings import EngineConfig, TrainerConfig
 from swe_events.engines.local.decoder import Decoder
 from swe_events.engines.local.protocol import DecodeRequest, GenerateBody, SamplingParams
 from swe_events.events import ExpertChoices, KeepSets
@@ -109,7 +109,7 @@ def compare_with_stock(folder, scratch):
     from_engine = torch.tensor([episode.trajectory.segments[0].log_probs for episode in episodes])
     (-(expected * torch.tensor(ADVANTAGES)[:, None]).mean()).backward()
 
-    learner = Learner(load_sharded_policy(folder), muon=True)
+    learner = Learner(load_sharded_policy(folder), config=TrainerConfig(optimizer="muon"))
     learner.round_masters()
     assert not (error := episodes[0].find_error(learner.policy.limits())), error
     stats = learner.forward_backward(RankBatch(episodes, ADVANTAGES, expected.numel(), learning=True), SETTINGS)

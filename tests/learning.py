@@ -1,8 +1,10 @@
 """A learner outside a trainer."""
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from swe_events.config import load_config
+from swe_events.models.dtensors import sharded_like
 from swe_events.trainer.distributed import Ranks
 from swe_events.trainer.learner import Learner
 from swe_events.trainer.partition import RankBatch
@@ -21,13 +23,19 @@ def load_sharded_policy(folder, ranks=ALONE, *overrides):
 
 
 def load_learner(folder, ranks=ALONE, *overrides):
-    learner = Learner(load_sharded_policy(folder, ranks, *overrides))
+    learner = Learner(load_sharded_policy(folder, ranks, *overrides), config=load_config(None, overrides).trainer)
     learner.round_masters()
     return learner
 
 
 def served(learner):
     return learner.policy.export(allocate_rank_weights(learner.policy.specs, 0, 1))
+
+
+def whole(model_tensor, rows):
+    """Every rank's rows of a tensor that is sharded like `model_tensor`, gathered by torch."""
+    sharded = sharded_like(model_tensor, rows)
+    return sharded.full_tensor() if isinstance(sharded, DTensor) else sharded
 
 
 def first_gradients(learner):

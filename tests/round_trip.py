@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from swe_events.config import load_config
 from swe_events.engines.local.parameters import Parameters
 from swe_events.models.building import load_model
-from swe_events.models.dtensors import first_element, gathered, local
+from swe_events.models.dtensors import first_element, local
 from swe_events.models.methods import Method
 from swe_events.models.self_check import Choice
 from swe_events.store.folder import FolderStore
@@ -21,7 +21,7 @@ from swe_events.weights.chain import fetch_from, read_rank_weights, write_versio
 from swe_events.weights.publishing import Publisher
 from swe_events.weights.rank_weights import RankWeights, allocate_rank_weights
 from swe_events.weights.tensors import all_chunks
-from tests.learning import ALONE
+from tests.learning import ALONE, whole
 from tests.tiny import load_stock
 
 CPU = torch.device("cpu")
@@ -36,7 +36,7 @@ def shapes_in(folder):
 
 
 def state_of(model):
-    return {name: gathered(tensor, local(tensor)).clone() for name, tensor in model.state_dict().items()}
+    return {name: whole(tensor, local(tensor)).clone() for name, tensor in model.state_dict().items()}
 
 
 def assert_same_weights(ours, stock):

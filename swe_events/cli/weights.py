@@ -25,6 +25,7 @@ def export(
     run: RunArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     version: VersionOption = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the LoRA adapters, for PEFT.")] = False,
     overrides: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -35,14 +36,25 @@ def export(
     from swe_events.weights.chain import read_manifest, write_version
 
     require_new_or_empty(output)
-    store = open_store(load_config(run, overrides or ()))
-    manifest = read_manifest(store, version)
-    with atomic_write(output) as scratch:
-        write_version(store, manifest.version, scratch)
-    if as_json:
-        say_json({"version": manifest.version, "step": manifest.step, "checksum": manifest.checksum})
+    config = load_config(run, overrides or ())
+    store = open_store(config)
+    if adapter:
+        from swe_events.trainer.peft_adapter import write_adapter
+
+        with atomic_write(output) as scratch:
+            step = write_adapter(config, store, version, scratch)
+        report: dict[str, object] = {"step": step}
+        written = f"the adapters of step {step}"
     else:
-        say(f"Wrote version {manifest.version} (step {manifest.step}, checksum {manifest.checksum}) to {output}")
+        manifest = read_manifest(store, version)
+        with atomic_write(output) as scratch:
+            write_version(store, manifest.version, scratch)
+        report = {"version": manifest.version, "step": manifest.step, "checksum": manifest.checksum}
+        written = f"version {manifest.version} (step {manifest.step}, checksum {manifest.checksum})"
+    if as_json:
+        say_json(report)
+    else:
+        say(f"Wrote {written} to {output}")
 
 
 @app.command()

@@ -13,7 +13,7 @@ _NEVER_RECORDED = ("agent.env", "model.trust_remote_code")
 """The first may hold secrets. The second is for whoever reads the log to decide."""
 _FIXED = (
     *("name", "seed", "store.url", "model.name", "model.dtype", "model.quantization"),
-    *("trainer.optimizer", "trainer.quantization_aware", "sft.steps"),
+    *("trainer.optimizer", "trainer.quantization_aware", "trainer.lora_rank", "trainer.lora_rate_factor", "sft.steps"),
 )
 """The config keys that may not change when a run resumes."""
 
@@ -26,6 +26,7 @@ def training_settings(config: Config) -> Settings:
 
 def changes_on_resume(before: Settings, after: Settings) -> list[str]:
     """Describe each changed setting. Raises `RunError` for a key that is fixed for the life of a run."""
+    before = {"trainer.lora_rank": 0} | before if before else before  # Release 0.1.0 recorded no such key.
     changed = [key for key in after if key in before and before[key] != after[key]]
     for key in changed:
         if key in _FIXED:

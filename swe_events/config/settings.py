@@ -36,9 +36,9 @@ class ModelConfig(Section):
     """A model on the Hugging Face hub, or a folder that holds one."""
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     """The precision of published weights. The trainer's forward pass sees the same rounded values."""
-    compute_dtype: Literal["float32", "bfloat16", "auto"] = "float32"
-    """The precision of matrix products in the trainer and the local engine. `auto` takes bf16 if it is faster."""
-    quantization: Literal["nvfp4"] | None = None
+    compute_dtype: Literal["float32", "bfloat16", "auto"] | None = None
+    """The precision of matrix products. `auto` takes bf16 if it is faster. If unset, `auto` on CUDA, else fp32."""
+    quantization: Literal["fp8", "nvfp4"] | None = None
     """Publish the layers' matrices in this format. Other tensors stay in `dtype`."""
     device: Device = "auto"
     """Where the trainer and the local engine compute. `auto` takes a CUDA GPU if there is one."""
@@ -136,6 +136,12 @@ class TrainerConfig(Section):
     """The peak learning rate."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` uses Muon for the layers' matrices, one expert at a time, and AdamW for the rest, at one learning rate."""
+    offload_optimizer: bool = False
+    """Keep the master weights and the optimiser in the host's memory. That halves a GPU's 16 bytes a parameter."""
+    lora_rank: int = Field(0, ge=0, le=1024)
+    """Freeze the model, and train LoRA adapters of this rank on its layers' matrices. 0 trains all weights."""
+    lora_rate_factor: float = Field(10, gt=0)
+    """Adapters learn at this multiple of `learning_rate`, so that one rate suits both kinds of training."""
     warmup_steps: int = Field(3, ge=0)
     """Steps over which the learning rate rises linearly."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -168,16 +174,18 @@ class TrainerConfig(Section):
     """`cispo`, the importance-weighted policy gradient and the default, or a `module:function` of your own."""
     micro_batch_tokens: int = Field(1024, ge=1)
     """Tokens in one forward pass, counting shared prefixes once. A longer context takes several passes."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save the memory of its activations. Use it for long contexts."""
-    mixed_precision: bool = False
-    """Under `torchrun`, compute in `model.dtype` instead of fp32. Gradients are summed in fp32."""
+    activation_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass, to save the memory of its activations. If unset, only on CUDA."""
+    mixed_precision: bool | None = None
+    """Hold gathered weights and activations in `model.dtype`. If unset, only where CUDA computes in bf16."""
     replicas: int = Field(1, ge=1)
     """Under `torchrun`, the number of data-parallel replicas. Each is sharded over its share of the ranks."""
     ranks_per_replica: int | None = Field(None, ge=1)
     """Instead of `replicas`, for an elastic `torchrun`: the ranks in each replica. More ranks make more replicas."""
     context_parallel: int = Field(1, ge=1)
     """Under `torchrun`, the ranks that share each context (Ulysses). It must divide all ranks, and the heads."""
+    expert_parallel: int = Field(1, ge=1)
+    """Under `torchrun`, the ranks that each layer's experts are divided among. It must divide them, and a replica."""
     max_staleness: int = Field(2, ge=0)
     """The most steps by which the weights that sampled a token may lag the trainer's weights. 0 is synchronous RL."""
     straggler_wait_s: float = Field(300, ge=0)
@@ -432,8 +440,14 @@ class Config(Section):
     def _quantised_weights_can_be_served(self) -> Self:
         if self.model.quantization and self.model.dtype != "bfloat16":
             raise ValueError("model.quantization needs model.dtype = bfloat16, which holds its values exactly")
-        if self.model.quantization and self.controller.sglang_plugin:
-            raise ValueError("controller.sglang_plugin cannot patch quantised weights, which SGLang repacks; unset it")
+        return self
+
+    @model_validator(mode="after")
+    def _adapters_can_be_trained(self) -> Self:
+        if self.trainer.lora_rank and self.model.quantization:
+            raise ValueError("trainer.lora_rank cannot be combined with model.quantization; unset one")
+        if self.trainer.lora_rank and self.trainer.optimizer == "muon":
+            raise ValueError("trainer.lora_rank leaves Muon no matrix to update; set trainer.optimizer = adamw")
         return self
 
     @model_validator(mode="after")

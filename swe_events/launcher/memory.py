@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from swe_events.config import Config
 from swe_events.config.section import Slot
 from swe_events.models.building import empty_model, loading
-from swe_events.trainer.sharded_policy import decoder_layers
+from swe_events.models.layers import decoder_layers
 
 _PROCESS_BYTES = 1_500_000_000
 _ACTIVATIONS_PER_LAYER = 34

@@ -105,7 +105,8 @@ def allocate(module: nn.Module, device: torch.device) -> None:
     """
     for parameter in module.parameters():
         if parameter.is_meta:
-            torch.utils.swap_tensors(parameter, _parameter(torch.empty_like(parameter, device=device)))
+            allocated = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, allocated)
     for buffer in module.buffers():
         buffer.data = buffer.data.to(device)
 
@@ -153,7 +154,8 @@ def _model_class(config: PreTrainedConfig) -> Any:
             return mapping[type(config)]
     # The config of a text model, such as Mllama's, may be listed only under that of its wrapper.
     family = type(config).__module__.split(".")[-2]
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[family], None) if family in CONFIG_MAPPING else None
+    wrapper = CONFIG_MAPPING[family] if family in CONFIG_MAPPING else type(config)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(wrapper, None)
     if model_class is None or model_class.config_class is not type(config):
         raise RunError(f"transformers has no causal language model of the type {config.model_type}; choose another")
     return model_class

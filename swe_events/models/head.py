@@ -107,11 +107,13 @@ class _KeptProducts(torch.autograd.Function):
         return products
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, sizes, tokens, ids = context.saved_tensors
         gradient = gradients[0].to(hidden.dtype)
-        by_id = ids.argsort(stable=True)
         hidden_gradient = _weighted_sums(weight, ids, gradient, sizes)
+        if not context.needs_input_grad[1]:
+            return hidden_gradient, None, None, None
+        by_id = ids.argsort(stable=True)
         counts = ids.new_zeros(len(weight)).index_add_(0, ids, torch.ones_like(ids))  # `bincount` would wait for a GPU.
         weight_gradient = _weighted_sums(hidden, tokens[by_id], gradient[by_id], counts)
         return hidden_gradient, weight_gradient, None, None

@@ -16,7 +16,6 @@ import huggingface_hub
 from swe_events.errors import RunError, one_line
 from swe_events.models.context import text_config
 from swe_events.models.experts import expert_shape
-from swe_events.models.packed_format import quantization_config
 from swe_events.weights.tensor_file import WEIGHTS_FILE
 
 DEQUANTISED_METHODS = ("fp8", "mxfp8", "mxfp4", "compressed-tensors")
@@ -117,9 +116,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def companion_files(
-    folder: Path, dtype: str, quantization: str | None = None, *, untie: bool = False
+    folder: Path, dtype: str, quantization: dict[str, Any] | None = None, *, untie: bool = False
 ) -> dict[str, bytes]:
-    """The folder's companion files, by name, with config.json set to this dtype and quantisation.
+    """The folder's companion files, by name, with config.json set to this dtype and `quantization_config`.
 
     With `untie`, the config also says that the output head does not share the embeddings' weights.
     """
@@ -132,7 +131,7 @@ def companion_files(
         if untie:
             section["tie_word_embeddings"] = False
     if quantization:
-        config["quantization_config"] = quantization_config(config["model_type"])
+        config["quantization_config"] = quantization
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in _companion_paths(folder)}
     return files | {"config.json": json.dumps(config, indent=2).encode()}
 

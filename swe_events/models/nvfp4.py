@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from swe_events.models.packed_format import BLOCK
+from swe_events.models.packed_format import NVFP4_BLOCK
 
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SCALES = torch.finfo(torch.float8_e4m3fn)
@@ -39,7 +39,7 @@ def global_scale(largest: float) -> float:
 
 def quantise(values: Tensor, scale: float) -> Blocks:
     """Round fp32 values to NVFP4 under the global `scale`. The number of values must be a multiple of 16."""
-    blocks = values.reshape(-1, BLOCK)
+    blocks = values.reshape(-1, NVFP4_BLOCK)
     magnitudes = blocks.abs()
     scales = (magnitudes.amax(1) / _MAGNITUDES[-1] / scale).clamp(_SCALES.tiny, _SCALES.max).to(torch.float8_e4m3fn)
     scaled = magnitudes.mul_((1 / scale / scales.float())[:, None])
@@ -54,5 +54,5 @@ def quantise(values: Tensor, scale: float) -> Blocks:
 
 def dequantise(blocks: Blocks, scale: float) -> Tensor:
     """The blocks' values under the global `scale`: [blocks, 16], in fp32."""
-    values = _PAIRS.to(blocks.codes.device).index_select(0, blocks.codes.flatten().int()).view(-1, BLOCK)
+    values = _PAIRS.to(blocks.codes.device).index_select(0, blocks.codes.flatten().int()).view(-1, NVFP4_BLOCK)
     return values.mul_((blocks.scales.view(torch.float8_e4m3fn).float() * scale)[:, None])

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from swe_events.config import Config
 from swe_events.config.settings import ModelConfig
 from swe_events.models.building import kept_in_fp32
 
@@ -23,16 +24,23 @@ _WORTHWHILE_SPEED_UP = 1.5
 def choose_compute_dtype(config: ModelConfig, device: torch.device) -> ComputeDtype:
     """The configured compute dtype. `auto` gives bf16 only for bf16 weights, on a device with fast bf16.
 
-    Without hardware support, bf16 is several times slower than fp32.
+    Without hardware support, bf16 is several times slower than fp32. The default is `auto` on CUDA, and else fp32.
     """
-    if config.compute_dtype != "auto":
+    if config.compute_dtype == "float32" or config.compute_dtype == "bfloat16":
         return config.compute_dtype
-    if config.dtype != "bfloat16":
+    if config.dtype != "bfloat16" or (config.compute_dtype is None and device.type != "cuda"):
         return "float32"
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
     is_faster = _product_seconds(torch.float32) > _WORTHWHILE_SPEED_UP * _product_seconds(torch.bfloat16)
     return "bfloat16" if is_faster else "float32"
+
+
+def uses_mixed_precision(config: Config, device: torch.device) -> bool:
+    """Whether the trainer gathers and uses its weights in `model.dtype`. By default, if it computes in bf16 on CUDA."""
+    if config.trainer.mixed_precision is not None:
+        return config.trainer.mixed_precision
+    return device.type == "cuda" and choose_compute_dtype(config.model, device) == "bfloat16"
 
 
 @functools.cache

@@ -60,6 +60,26 @@ class Slice(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.axes == (Axis(self.size, 1, 1),)
 
+    @property
+    def stop(self) -> int:
+        """The index just after its last element in the model's tensor."""
+        return self.start + 1 + sum((axis.size - 1) * axis.stride for axis in self.axes)
+
+    @property
+    def published_stop(self) -> int:
+        """The index just after its last element in the published tensor."""
+        return self.published_start + 1 + sum((axis.size - 1) * axis.published_stride for axis in self.axes)
+
+    def covering(self, start: int, stop: int) -> "Slice | None":
+        """The steps along its outer axis that may hold elements `start` to `stop` of the published tensor, if any."""
+        outer, *inner = self.axes
+        first = max(0, (start - self.published_start) // outer.published_stride)
+        last = min(outer.size - 1, (stop - 1 - self.published_start) // outer.published_stride)
+        if first > last:
+            return None
+        starts = self.start + first * outer.stride, self.published_start + first * outer.published_stride
+        return Slice(self.tensor, *starts, (outer._replace(size=last - first + 1), *inner))
+
     def in_model(self, whole: Tensor) -> Tensor:
         """A view of these elements in `whole`, which holds all of `tensor`."""
         sizes, _, strides = zip(*self.axes, strict=True)
@@ -88,15 +108,11 @@ class Slice(NamedTuple):
 
         They are exact if the slice is contiguous.
         """
-        outer, *inner = self.axes
-        first = max(0, (start - self.published_start) // outer.published_stride)
-        last = min(outer.size - 1, (stop - 1 - self.published_start) // outer.published_stride)
-        if first > last:
+        part = self.covering(start, stop)
+        if part is None:
             return range(0)
-        origin = self.start - first_element(self.tensor)
-        reach = 1 + sum((axis.size - 1) * axis.stride for axis in inner)
-        end = min(local(self.tensor).numel(), origin + last * outer.stride + reach)
-        return range(max(0, origin + first * outer.stride), max(0, end))
+        first = first_element(self.tensor)
+        return range(max(0, part.start - first), max(0, min(local(self.tensor).numel(), part.stop - first)))
 
     def write(self, start: int, values: Tensor, dtype: torch.dtype) -> None:
         """Write this rank's part of `values`, rounded to `dtype`. They begin at published element `start`."""

@@ -48,7 +48,8 @@ def _eager_attention(module: Any, *inputs: Any, **options: Any) -> Any:
 
 def _explicit_sdpa_mask(**options: Any) -> Tensor | None:
     """The kernel's own causal mask would be wrong for all blocks but the first."""
-    return sdpa_mask(**options | {"allow_is_causal_skip": False})
+    options["allow_is_causal_skip"] = False
+    return sdpa_mask(**options)
 
 
 AttentionInterface.register(IN_BLOCKS["sdpa"], partial(_in_blocks, sdpa_attention_forward))

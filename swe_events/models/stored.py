@@ -15,14 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from swe_events.errors import RunError
+from swe_events.models import fp8, nvfp4
 from swe_events.models.hub import check_quantization, read_config, weight_files
-from swe_events.models.nvfp4 import Blocks, dequantise
 from swe_events.models.packed_format import (
-    BLOCK,
-    BLOCK_SCALES,
-    GLOBAL_SCALE,
-    packed_specs,
-    packed_tensors,
+    FP8,
+    MODELOPT_NVFP4,
+    NVFP4,
+    NVFP4_BLOCK,
+    Packing,
+    packed_matrices,
     unpacked_shape,
 )
 from swe_events.weights.tensor_file import map_tensors
@@ -98,11 +99,13 @@ def as_tensor(bits: Bits, dtype: str) -> Tensor:
         return torch.from_numpy(bits).view(TORCH_DTYPES[dtype])
 
 
-def read_packed(matrix: str, bits: Mapping[str, Bits]) -> tuple[Blocks, float]:
-    """An NVFP4 matrix's blocks and its global scale, from the bytes of its three tensors."""
-    codes = as_tensor(bits[matrix], "U8")
-    scales = as_tensor(bits[matrix + BLOCK_SCALES], "U8")
-    return Blocks(codes.view(-1, BLOCK // 2), scales), as_tensor(bits[matrix + GLOBAL_SCALE], "F32").item()
+def read_packed(mapped: Mapped, matrix: str, packing: Packing) -> Tensor:
+    """The values, flat and in fp32, of a matrix in a layout that a run publishes."""
+    codes, scales, *global_scale = (_shaped(mapped, name) for name in packing.names(matrix))
+    if packing == FP8:
+        return fp8.dequantise(codes, scales.repeat_interleave(len(codes) // len(scales), dim=0)).view(-1)
+    blocks = nvfp4.Blocks(codes.view(-1, NVFP4_BLOCK // 2), scales.view(torch.uint8).view(-1))
+    return nvfp4.dequantise(blocks, global_scale[0].item() ** (-1 if packing == NVFP4 else 1)).view(-1)
 
 
 def _shaped(mapped: Mapped, name: str) -> Tensor:
@@ -111,8 +114,8 @@ def _shaped(mapped: Mapped, name: str) -> Tensor:
 
 
 def _quantised_matrices(mapped: Mapped, quantization: dict[str, Any] | None, folder: Path) -> Iterator[_Quantised]:
-    if not quantization or quantization.get("quant_algo") == "W4A16_NVFP4":  # The format that a run publishes.
-        return _nvfp4_matrices(mapped)
+    if not quantization or quantization.get("quant_algo") == "W4A16_NVFP4":
+        return _modelopt_matrices(mapped)
     check_quantization(quantization, folder)
     if quantization["quant_method"] == "compressed-tensors":
         return _compressed_matrices(mapped, quantization)
@@ -121,17 +124,16 @@ def _quantised_matrices(mapped: Mapped, quantization: dict[str, Any] | None, fol
     return _fp8_matrices(mapped, quantization.get("weight_block_size"))
 
 
-def _nvfp4_matrices(mapped: Mapped) -> Iterator[_Quantised]:
-    def read(name: str, parts: list[str], dtype: torch.dtype) -> Tensor:
-        return dequantise(*read_packed(name, {part: mapped[part][1] for part in parts})).to(dtype)
+def _modelopt_matrices(mapped: Mapped) -> Iterator[_Quantised]:
+    def read(name: str, dtype: torch.dtype) -> Tensor:
+        return read_packed(mapped, name, MODELOPT_NVFP4).to(dtype)
 
-    for name in dict.fromkeys(packed_tensors(mapped).values()):
+    for name in (name for name, packing in packed_matrices(mapped).items() if packing == MODELOPT_NVFP4):
         shape = unpacked_shape(mapped[name][0])
-        expected = packed_specs(name, shape)
+        expected = MODELOPT_NVFP4.specs(name, shape, NVFP4_BLOCK)
         if any(spec.name not in mapped or mapped[spec.name][0] != spec for spec in expected):
             raise BadWeights(f"{name} is packed, but not as NVFP4 of the shape {shape}")
-        parts = [spec.name for spec in expected]
-        yield _Quantised(name, shape, parts, partial(read, name, parts))
+        yield _Quantised(name, shape, MODELOPT_NVFP4.names(name), partial(read, name))
 
 
 def _fp8_matrices(mapped: Mapped, block: list[int] | None) -> Iterator[_Quantised]:

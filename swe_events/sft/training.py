@@ -23,7 +23,7 @@ from swe_events.files import atomic_write
 from swe_events.models.dtensors import local
 from swe_events.models.hub import weight_files
 from swe_events.models.precision import choose_compute_dtype
-from swe_events.models.stored import TORCH_DTYPES
+from swe_events.models.stored import as_tensor
 from swe_events.rl.objective import Objective
 from swe_events.rl.schedule import step_settings
 from swe_events.sft.examples import Example
@@ -31,6 +31,8 @@ from swe_events.trainer.distributed import Ranks
 from swe_events.trainer.episode import Episode
 from swe_events.trainer.learner import Learner
 from swe_events.trainer.sharded_policy import ShardedPolicy
+from swe_events.weights.rank_weights import RankWeights
+from swe_events.weights.tensors import Weights
 
 _CHECKPOINT_EVERY_S = 300
 
@@ -92,7 +94,8 @@ def fine_tune(
     checkpoints = Checkpoints(output, fingerprint, ranks)
     policy = ShardedPolicy(model, ranks, config)
     policy.load_folder(model)
-    learner = Learner(policy, Objective(advantage=lambda rewards: [1.0] * len(rewards)))
+    with_adamw = config.trainer.model_copy(update={"optimizer": "adamw"})
+    learner = Learner(policy, Objective(advantage=lambda rewards: [1.0] * len(rewards)), with_adamw)
     done = checkpoints.load(learner)
     learner.round_masters()
     policy.prepare()
@@ -180,7 +183,7 @@ def _as_episode(example: Example, group: int) -> Episode:
 def _fingerprint(examples: Sequence[Example], model: Path, config: Config) -> str:
     """A hash of the examples, model and settings, so that a checkpoint of another job is never resumed."""
     files = [(file.resolve(), file.stat().st_mtime_ns) for file in weight_files(model)]
-    settings = [config.seed, config.sft, config.model.dtype, config.trainer.mixed_precision]
+    settings = [config.seed, config.sft, config.model.dtype, config.trainer.mixed_precision, config.trainer.lora_rank]
     digest = xxhash.xxh3_64(repr([files, settings]).encode())
     for segment in itertools.chain.from_iterable(examples):
         digest.update(np.array([segment.token_ids, segment.loss_mask]).tobytes())
@@ -189,12 +192,11 @@ def _fingerprint(examples: Sequence[Example], model: Path, config: Config) -> st
 
 def _write_model(policy: ShardedPolicy, output: Path) -> None:
     """Write the policy as a Hugging Face model folder. All ranks call this together, and rank 0 writes."""
-    specs = {spec.name: spec for spec in policy.specs}
-    tensors = {}
-    for name, values in policy.published_tensors():
-        if policy.ranks.rank == 0:
-            tensors[name] = values.to("cpu", TORCH_DTYPES[specs[name].dtype], copy=True).view(specs[name].shape)
-    if policy.ranks.rank == 0:
+    if policy.ranks.rank:
+        policy.export(RankWeights(policy.specs, []))
+    else:
+        bits = policy.export(Weights.zeros(policy.specs)).bits
+        tensors = {spec.name: as_tensor(bits[spec.name], spec.dtype).view(spec.shape) for spec in policy.specs}
         with atomic_write(output) as folder:
             folder.mkdir()
             save_torch_state_dict(tensors, folder)

@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from threading import Thread
@@ -18,12 +18,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from swe_events.config import Config
+from swe_events.config.settings import TrainerConfig
 from swe_events.errors import SUPERVISED, RunError
 from swe_events.logs import log_fatal
 from swe_events.models.policy import choose_device
+from swe_events.models.precision import uses_mixed_precision
 from swe_events.trainer.context_parallel import ContextGroup
 
 Result = TypeVar("Result")
@@ -49,6 +52,8 @@ class Ranks:
     _groups: Mapping[Channel, dist.ProcessGroup] = field(default_factory=dict)
     context: ContextGroup = field(default_factory=ContextGroup)
     """The consecutive ranks, this one among them, that share their micro-batches by context parallelism."""
+    expert_mesh: DeviceMesh | None = None
+    """With expert parallelism, the ranks as [replica, expert_shard, expert, tensor]. The last axis has one rank."""
     _channel: Channel = "step"
 
     @property
@@ -64,6 +69,12 @@ class Ranks:
     def in_first_replica(self) -> bool:
         """Whether this rank is in the first replica, whose ranks together hold each element of the model once."""
         return self.rank < self.size // self.replicas
+
+    @property
+    def own_replica(self) -> range:
+        """The ranks of this rank's replica."""
+        size = self.size // self.replicas
+        return range(self.size)[self.rank - self.rank % size :][:size]
 
     def on_channel(self, channel: Channel) -> Self:
         """The same ranks on another process group, so that a background thread can communicate independently."""
@@ -139,6 +150,27 @@ class Ranks:
         if self.device.type == "cuda" and self.device.index is not None:
             torch.cuda.set_device(self.device)
 
+    def wait_for_device(self) -> None:
+        """Block until a GPU has done the work that is queued on it."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        """A block whose work on a GPU runs beside training's, and does not queue with it."""
+        return torch.cuda.stream(torch.cuda.Stream(self.device)) if self.device.type == "cuda" else nullcontext()
+
+    def maximum(self, tensor: Tensor) -> Tensor:
+        """Replace a tensor on the device by its elementwise maximum over all ranks, and return it."""
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor
+
+    def exchange_on_device(self, data: Tensor, sent_sizes: list[int], incoming_sizes: list[int]) -> list[Tensor]:
+        """All-to-all: cut `data` into a part for each rank, and return the part that each rank sent here."""
+        incoming = data.new_empty(sum(incoming_sizes))
+        dist.all_to_all_single(incoming, data, incoming_sizes, sent_sizes)
+        return list(incoming.split(incoming_sizes))
+
     def exchange(self, outgoing: Sequence[bytes]) -> list[bytes]:
         """All-to-all: send `outgoing[n]` to rank n, and return what each rank sent here."""
         if self.size == 1:
@@ -163,34 +195,72 @@ def join_ranks(config: Config) -> Iterator[Ranks]:
     under_torchrun = "LOCAL_RANK" in os.environ
     rank = int(os.environ["RANK"]) if under_torchrun else 0
     size = int(os.environ["WORLD_SIZE"]) if under_torchrun else 1
-    key = "ranks_per_replica" if config.trainer.ranks_per_replica else "replicas"
-    given = getattr(config.trainer, key)
-    context_size = config.trainer.context_parallel
-    for name, divisor in ((key, given), ("context_parallel", context_size)):
-        if size % divisor:
-            raise RunError(f"trainer.{name} = {divisor} does not divide the trainer's {size} ranks; change either")
-    replicas = size // given if config.trainer.ranks_per_replica else given
-    if device.type == "cuda":  # Use deterministic kernels: a step repeated after a crash must be bit-identical.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
-    if not under_torchrun:
-        yield Ranks(device)
-        return
+    count_replicas(config.trainer, size)
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        enforce_determinism()
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if under_torchrun else device.index or 0)
         torch.cuda.set_device(device)
-    # Under `swe-events run`, rendezvous through a temporary file, as torch's default opens a port on every interface.
-    rendezvous_file = f"{tempfile.gettempdir()}/ranks-{os.environ['MASTER_PORT']}"
-    store = dist.FileStore(rendezvous_file, size) if SUPERVISED in os.environ else None
+    store: dist.Store | None = None
+    if not under_torchrun:
+        if not uses_mixed_precision(config, device):
+            yield Ranks(device)
+            return
+        # Mixed precision is FSDP's, which needs a process group.
+        store = dist.HashStore()
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    elif SUPERVISED in os.environ:  # Rendezvous through a file, as torch's default opens a port on every interface.
+        store = dist.FileStore(f"{tempfile.gettempdir()}/ranks-{os.environ['MASTER_PORT']}", size)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    mesh = init_device_mesh(device.type, (replicas, size // replicas), mesh_dim_names=("replica", "shard"))
     groups = {}
     for channel in get_args(Channel):
         group = dist.new_group(backend="gloo", timeout=_MESSAGE_TIMEOUT)
         assert isinstance(group, dist.ProcessGroup)
         groups[channel] = group
-    context = ContextGroup()
-    if context_size > 1:
-        context = ContextGroup(rank % context_size, context_size, dist.new_subgroups(context_size)[0])
-    yield Ranks(device, rank, size, replicas, mesh if replicas > 1 else mesh["shard"], groups, context)
+    try:
+        yield replace(arrange_ranks(config.trainer, device), _groups=groups)
+    except BaseException:
+        if size == 1:  # With several ranks, this could wait for one that has died.
+            dist.destroy_process_group()
+        raise
     dist.destroy_process_group()
+
+
+def arrange_ranks(config: TrainerConfig, device: torch.device) -> Ranks:
+    """Arrange the default process group's ranks for each kind of parallelism. All ranks call this together."""
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    replicas = count_replicas(config, size)
+    shards = size // replicas
+    mesh = init_device_mesh(device.type, (replicas, shards), mesh_dim_names=("replica", "shard"))
+    ranks = Ranks(device, rank, size, replicas, mesh if replicas > 1 else mesh["shard"])
+    if config.context_parallel > 1:
+        group, _ = dist.new_subgroups(config.context_parallel)
+        ranks = replace(ranks, context=ContextGroup(rank % config.context_parallel, config.context_parallel, group))
+    if config.expert_parallel > 1:
+        axes = {"replica": replicas, "expert_shard": shards // config.expert_parallel}
+        axes |= {"expert": config.expert_parallel, "tensor": 1}
+        ranks = replace(ranks, expert_mesh=init_device_mesh(device.type, (*axes.values(),), mesh_dim_names=(*axes,)))
+    return ranks
+
+
+def count_replicas(config: TrainerConfig, size: int) -> int:
+    """The number of replicas on `size` ranks. Raises `RunError` if the config's parallelism does not divide them."""
+    for key in ("ranks_per_replica", "replicas", "context_parallel"):
+        divisor = getattr(config, key) or 1
+        if size % divisor:
+            raise RunError(f"trainer.{key} = {divisor} does not divide the trainer's {size} ranks; change either")
+    replicas = size // config.ranks_per_replica if config.ranks_per_replica else config.replicas
+    if size // replicas % config.expert_parallel:
+        raise RunError(
+            f"trainer.expert_parallel = {config.expert_parallel} does not divide a replica's {size // replicas} ranks; "
+            "change either"
+        )
+    return replicas
+
+
+def enforce_determinism() -> None:
+    """Allow only deterministic kernels, as a step that is repeated after a crash must give the same bits."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

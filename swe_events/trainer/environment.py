@@ -18,6 +18,8 @@ def environment(ranks: Ranks) -> dict[str, str]:
     }
     if ranks.context.size > 1:
         described["ranks"] += f", context parallel over {ranks.context.size}"
+    if ranks.expert_mesh:
+        described["ranks"] += f", expert parallel over {ranks.expert_mesh['expert'].size()}"
     if ranks.device.type == "cuda":
         described["gpu"] = torch.cuda.get_device_name(ranks.device)
     return described

@@ -1,13 +1,13 @@
 """One training step, top to bottom: partition the batch, forward, loss, backward, clip, optimiser step.
 
-The masters are the fp32 weights that the optimiser updates. The policy holds them rounded, as the inference engines
-serve them.
+The masters are the fp32 weights that the optimiser updates. The policy computes with them rounded, as the inference
+engines serve them.
 """
 
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ import structlog
 import torch
 from torch import Tensor
 
+from swe_events.config.settings import TrainerConfig
 from swe_events.events import Metrics, StepSettings
-from swe_events.models.dtensors import local, sharded_like
+from swe_events.models.dtensors import expert_groups, local, sharded_like
 from swe_events.rl.objective import Objective
 from swe_events.trainer.episode import Episode
 from swe_events.trainer.metrics import StepStats, step_metrics
@@ -48,16 +49,25 @@ class Learner:
     The forward pass uses the masters rounded to the dtype that engines serve, so trainer and engine log-probs match.
     """
 
-    def __init__(self, policy: ShardedPolicy, objective: Objective | None = None, *, muon: bool = False) -> None:
+    def __init__(
+        self, policy: ShardedPolicy, objective: Objective | None = None, config: TrainerConfig | None = None
+    ) -> None:
+        """`config` chooses the optimiser, and where its state is kept."""
+        config = config or TrainerConfig()
         self.policy = policy
         self.reference: ShardedPolicy | None = None
         """The frozen initial model, needed by steps that have a `kl_weight`."""
         self.objective = objective or Objective()
         self._ranks = policy.ranks
-        self._parameters = dict(policy.model.named_parameters())
+        self.before_update: Callable[[], None] = lambda: None
+        """Called before `state` changes. It may block while another thread still reads that."""
+        self._rate_factor = config.lora_rate_factor if policy.adapters else 1
+        self._parameters = policy.trained_parameters()
+        device = torch.device("cpu") if config.offload_optimizer else self._ranks.device
+        is_copy = config.offload_optimizer or not policy.holds_masters
         # The masters start equal to the first published weights, so a restart can read them back unless quantised.
-        self.masters = {name: local(parameter).clone() for name, parameter in self._parameters.items()}
-        self._muon = Muon(policy) if muon else None
+        self.masters = {name: local(each).to(device, copy=is_copy) for name, each in self._parameters.items()}
+        self._muon = Muon(policy, self.masters) if config.optimizer == "muon" else None
         self._momenta = self._muon.momenta if self._muon else {}
         adam_masters = [master for name, master in self.masters.items() if name not in self._momenta]
         self._optimiser = torch.optim.AdamW(adam_masters, fused=True)
@@ -152,11 +162,15 @@ class Learner:
 
     def _move_gradient_to_masters(self) -> float:
         """Move the rounded weights' gradient to the masters (a straight-through estimator), and return its norm."""
-        for name, parameter in self._parameters.items():
-            self.masters[name].grad = None if parameter.grad is None else local(parameter.grad)
-            parameter.grad = None
-        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
-        local_norm = torch.nn.utils.get_total_norm(gradients)
+        gradients = {name: local(each.grad) for name, each in self._parameters.items() if each.grad is not None}
+        for name, gradient in gradients.items():
+            # FSDP averages over the ranks that hold the same experts, but those got tokens from all ranks.
+            if (groups := expert_groups(self._parameters[name])) > 1:
+                gradient.div_(groups)
+        local_norm = torch.nn.utils.get_total_norm(gradients.values())
+        for name, master in self.masters.items():
+            master.grad = gradients.pop(name).to(master.device) if name in gradients else None
+            self._parameters[name].grad = None
         # Replicas hold the same gradient, so only one of them counts.
         norms = self._ranks.gather_numbers(local_norm.item() if self._ranks.in_first_replica else 0)
         return math.hypot(*norms.flatten())
@@ -165,12 +179,14 @@ class Learner:
         """Clip the gradient, update the masters, and copy them, rounded, into the policy."""
         if grad_norm > settings.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(self.masters.values(), settings.max_grad_norm, torch.tensor(grad_norm))
+        rate = settings.learning_rate * self._rate_factor
+        self.before_update()
         self._optimiser.param_groups[0].update(
-            lr=settings.learning_rate, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
+            lr=rate, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay
         )
         self._optimiser.step()
         if self._muon:
-            self._muon.step(self.masters, settings.learning_rate, settings.weight_decay)
+            self._muon.step(rate, settings.weight_decay)
         self.round_masters()
 
     def _clear_gradient(self) -> None:
@@ -178,7 +194,7 @@ class Learner:
             master.grad = None
 
     def round_masters(self) -> None:
-        """Copy the masters into the policy's parameters, rounded as engines will serve them."""
+        """Have the policy compute with the masters, rounded as engines will serve them."""
         self.policy.load_master_weights(self.masters)
 
     def measure_gradient(

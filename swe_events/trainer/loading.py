@@ -56,7 +56,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
         folder = fetch_model(config.initial_model)
         policy = ShardedPolicy(folder, ranks, config)
         policy.load_folder(folder)
-    if is_published and not checkpoint:
+    if is_published and (not checkpoint or policy.adapters):  # LoRA's frozen base is in no checkpoint.
         if config.model.quantization:
             raise RunError(
                 f"{store.url} has lost its checkpoints, and quantised versions lack the master weights; restore it"
@@ -64,7 +64,7 @@ def load_learner(config: Config, store: Store, ranks: Ranks, found: FoundCheckpo
         weights = RankWeights(policy.specs, filter(policy.holds_part_of, all_chunks(policy.specs)))
         read_rank_weights(store, 0, weights)
         policy.load_chunks(weights)
-    learner = Learner(policy, Objective.from_config(config), muon=config.trainer.optimizer == "muon")
+    learner = Learner(policy, Objective.from_config(config), config.trainer)
     if found and checkpoint:
         saving.load(found, learner.state())
     learner.round_masters()
@@ -88,13 +88,15 @@ def published_policy(config: Config, store: Store, ranks: Ranks) -> ShardedPolic
     return policy
 
 
-def load_reference(config: Config, ranks: Ranks) -> ShardedPolicy:
-    """Load the pretrained model as the KL penalty's reference policy.
+def load_reference(config: Config, policy: ShardedPolicy) -> ShardedPolicy:
+    """The pretrained model, as the KL penalty's reference for `policy`.
 
     Version 0 has the same weights, but clean-up may have removed it.
     """
+    if policy.adapters:
+        return policy.without_adapters()
     folder = fetch_model(config.initial_model)
-    reference = ShardedPolicy(folder, ranks, config)
+    reference = ShardedPolicy(folder, policy.ranks, config, is_frozen=True)
     reference.load_folder(folder)
     reference.load_master_weights({name: local(parameter) for name, parameter in reference.model.named_parameters()})
     reference.prepare()

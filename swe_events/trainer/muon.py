@@ -5,13 +5,16 @@ See https://kellerjordan.github.io/posts/muon/.
 """
 
 import math
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import torch
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from swe_events.models.dtensors import first_element, gathered, local
-from swe_events.trainer.sharded_policy import ShardedPolicy, decoder_layers
+from swe_events.models.dtensors import first_element
+from swe_events.models.layers import LayerMatrix, layer_matrices
+from swe_events.trainer.sharded_policy import ShardedPolicy
+from swe_events.trainer.transfer import Span, fetch, fetch_spans
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -36,53 +39,64 @@ def orthogonal_update(matrices: Tensor) -> Tensor:
 class Muon:
     """Optimises the matrices inside the decoder layers, except MoE routers. AdamW optimises the other parameters."""
 
-    def __init__(self, policy: ShardedPolicy) -> None:
-        self._owners = {
-            parameter: module
-            for layer in decoder_layers(policy.model)
-            for module in layer.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if _is_matrix(module, name, parameter)
+    def __init__(self, policy: ShardedPolicy, masters: Mapping[str, Tensor]) -> None:
+        """`masters` has this rank's rows of the fp32 master weights, by name."""
+        self._ranks = policy.ranks
+        self._masters = masters
+        matrices = {matrix.parameter: matrix for matrix in layer_matrices(policy.model)}
+        self._matrices = {name: matrices[each] for name, each in policy.model.named_parameters() if each in matrices}
+        self.momenta = {name: torch.zeros_like(masters[name]) for name in self._matrices}
+
+    def step(self, learning_rate: float, weight_decay: float) -> None:
+        """Update the masters from their gradients. All ranks call this together."""
+        for name, update in self._updates():
+            master = self._masters[name]
+            master.mul_(1 - learning_rate * weight_decay)
+            master.sub_(update.to(master.device).reshape_as(master), alpha=learning_rate)
+
+    def _updates(self) -> Iterator[tuple[str, Tensor]]:
+        """This rank's rows of each matrix's orthogonalised update."""
+        names = [name for name in self._matrices if self._masters[name].grad is not None]
+        sharded = [name for name in names if self._masters[name].dim() == 2]
+        for name in names:
+            if self._masters[name].dim() == 3:  # Stacked experts are whole on each rank.
+                update = partial(_gate_and_up_update, self._matrices[name]) if "gate_up" in name else orthogonal_update
+                yield name, update(self._nesterov(name))
+        at_once = len(self._ranks.own_replica)
+        for first in range(0, len(sharded), at_once):
+            group = sharded[first : first + at_once]
+            yield from zip(group, self._shared_updates(group), strict=True)
+
+    def _nesterov(self, name: str) -> Tensor:
+        """Advance a matrix's momentum, and return this rank's rows of its direction, on the model's device."""
+        gradient = self._masters[name].grad
+        assert gradient is not None
+        momentum = self.momenta[name].lerp_(gradient, 1 - _MOMENTUM)
+        return gradient.lerp(momentum, _MOMENTUM).to(self._ranks.device)
+
+    def _shared_updates(self, names: list[str]) -> list[Tensor]:
+        """Rank n of the replica gathers and orthogonalises matrix n. Then each rank fetches its rows of them all."""
+        ranks = self._ranks
+        parameters = [self._matrices[name].parameter for name in names]
+        rows = [self._nesterov(name).view(-1) for name in names]
+        dtypes = [torch.float32] * len(names)
+        owners = ranks.own_replica[: len(names)]
+        own = [Span(n, 0, parameters[n].numel()) for n, owner in enumerate(owners) if owner == ranks.rank]
+        wholes = fetch_spans(ranks, own, parameters, lambda span: rows[span.tensor][span.start : span.stop], dtypes)
+        updates = {
+            span.tensor: orthogonal_update(whole.view(parameters[span.tensor].shape)).flatten()
+            for span, whole in zip(own, wholes, strict=True)
         }
-        matrices = self._owners.keys() - policy.routers.parameters()
-        self._parameters = {
-            name: parameter for name, parameter in policy.model.named_parameters() if parameter in matrices
-        }
-        self.momenta = {name: torch.zeros_like(local(parameter)) for name, parameter in self._parameters.items()}
-
-    def step(self, masters: dict[str, Tensor], learning_rate: float, weight_decay: float) -> None:
-        """Update this rank's rows of the fp32 master weights from their gradients. All ranks call this together."""
-        for name, momentum in self.momenta.items():
-            master = masters[name]
-            gradient = master.grad
-            if gradient is not None:
-                momentum.lerp_(gradient, 1 - _MOMENTUM)
-                nesterov = gradient.lerp(momentum, _MOMENTUM)
-                master.mul_(1 - learning_rate * weight_decay)
-                master.sub_(self._update(name, nesterov), alpha=learning_rate)
-
-    def _update(self, name: str, rows: Tensor) -> Tensor:
-        """This rank's rows of the whole matrix's orthogonalised update."""
-        parameter = self._parameters[name]
-        if rows.dim() == 3:  # Stacked experts are whole on each rank, so no gather is needed.
-            return _gate_and_up_update(self._owners[parameter], rows) if "gate_up" in name else orthogonal_update(rows)
-        update = orthogonal_update(gathered(parameter, rows))
-        return update.flatten()[first_element(parameter) :][: rows.numel()].view_as(rows)
+        starts = list(map(first_element, parameters))
+        wanted = [(owner, Span(n, starts[n], starts[n] + len(rows[n]))) for n, owner in enumerate(owners)]
+        return fetch(ranks, wanted, lambda span: updates[span.tensor][span.start : span.stop], dtypes)
 
 
-def _is_matrix(module: nn.Module, name: str, parameter: Tensor) -> bool:
-    """Whether a parameter is a linear map or a stack of them, and not a table, a convolution, a bias or a decay."""
-    if parameter.dim() == 3:
-        return not isinstance(module, nn.Conv1d) and min(parameter.shape[1:]) > 1
-    return parameter.dim() == 2 and name == "weight" and isinstance(module, nn.Linear | Conv1D)
-
-
-def _gate_and_up_update(experts: nn.Module, fused: Tensor) -> Tensor:
+def _gate_and_up_update(experts: LayerMatrix, fused: Tensor) -> Tensor:
     """Orthogonalise the experts' gate and up projections separately. `transformers` says how the two are fused."""
-    is_transposed = getattr(experts, "is_transposed", False)
-    by_output = fused.mT if is_transposed else fused
-    if getattr(experts, "is_concatenated", True):
+    by_output = fused.mT if experts.is_transposed else fused
+    if getattr(experts.module, "is_concatenated", True):
         update = orthogonal_update(by_output.unflatten(1, (2, -1)))
     else:
         update = orthogonal_update(by_output.unflatten(1, (-1, 2)).transpose(1, 2)).transpose(1, 2)
-    return update.flatten(1, 2).mT if is_transposed else update.flatten(1, 2)
+    return update.flatten(1, 2).mT if experts.is_transposed else update.flatten(1, 2)

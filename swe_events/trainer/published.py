@@ -4,26 +4,24 @@ Most lie in the model that is trained. The rest are carried: a vision tower, say
 text model does not read them, so they have no parameters, and every version holds them unchanged.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from swe_events.models.building import check_complete, check_dtypes, kept_in_fp32
-from swe_events.models.dtensors import gathered, local
-from swe_events.models.packed_format import packed_tensors, unpacked_shape
+from swe_events.models.packed_format import packed_matrices, unpacked_shape
 from swe_events.models.slices import published_slices
 from swe_events.models.stored import DTYPE_NAMES, TORCH_DTYPES, Shape, StoredTensors, as_tensor
 from swe_events.weights.rank_weights import RankWeights
-from swe_events.weights.tensors import Bits, Chunk, TensorSpec
+from swe_events.weights.tensors import Bits, Chunk, TensorSpec, Weights
 
 
 class PublishedWeights:
-    """Moves values between the published tensors and this rank's shard of the model."""
+    """The published tensors' dtypes and their places in the model. It loads them into this rank's shard."""
 
     def __init__(
         self,
@@ -64,10 +62,12 @@ class PublishedWeights:
     @classmethod
     def of_version(cls, model: PreTrainedModel, specs: Sequence[TensorSpec], dtype: torch.dtype) -> Self:
         """For a run that resumes, which publishes the same tensors as before, whichever release chose them."""
-        packed = packed_tensors({spec.name for spec in specs})
-        plain = [spec for spec in specs if spec.name not in packed]
+        by_name = {spec.name: spec for spec in specs}
+        packed = packed_matrices(by_name)
+        parts = {name for matrix, packing in packed.items() for name in packing.names(matrix)}
+        plain = [spec for spec in specs if spec.name not in parts]
         shapes = {spec.name: spec.shape for spec in plain}
-        shapes |= {spec.name: unpacked_shape(spec) for spec in specs if packed.get(spec.name) == spec.name}
+        shapes |= {matrix: unpacked_shape(by_name[matrix + packing.codes]) for matrix, packing in packed.items()}
         return cls(model, shapes, dtype, {spec.name: spec.dtype for spec in plain}, is_resumed=True)
 
     @property
@@ -103,44 +103,19 @@ class PublishedWeights:
             for part in self.placed[chunk.spec.name].slices:
                 part.write(chunk.start, as_tensor(weights[chunk], chunk.spec.dtype), self.dtypes[part.tensor])
 
-    def trained_tensors(self, skipped: Mapping[str, object]) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor that lies in the model, flat, but for the `skipped`. All ranks go through this together."""
-        placed = {name: tensor for name, tensor in self.placed.items() if name not in skipped}
-        readers = Counter(part.tensor for tensor in placed.values() for part in tensor.slices)
-        wholes: dict[Tensor, Tensor] = {}
-        for name, tensor in placed.items():
-            for part in tensor.slices:
-                if part.tensor not in wholes:
-                    wholes[part.tensor] = self._gathered(part.tensor)
-            yield name, tensor.values(wholes)
-            for part in tensor.slices:  # Free a gathered tensor after its last reader, so that few are held at once.
-                readers[part.tensor] -= 1
-                if not readers[part.tensor]:
-                    del wholes[part.tensor]
-
-    def carried_bits(self, name: str) -> Bits:
-        """A whole carried tensor, from the folder that was loaded."""
-        assert self._stored
-        return self._stored.bits(name, TORCH_DTYPES.get(self.specs[name].dtype, torch.float32))
-
-    def fill_carried(self, weights: RankWeights) -> None:
+    def fill_carried(self, weights: RankWeights | Weights) -> None:
         """Fill the chunks of `weights` that belong to carried tensors."""
         chunks = defaultdict(list)
         for chunk in weights.chunks:
             chunks[chunk.spec.name].append(chunk)
         for name in self.carried:
             if absent := [chunk for chunk in chunks[name] if chunk not in self._carried_chunks]:
-                bits = self.carried_bits(name)
+                assert self._stored
+                bits = self._stored.bits(name, TORCH_DTYPES.get(self.specs[name].dtype, torch.float32))
                 # Keep copies, as the folder may change during the run, and dequantising again would be slow.
                 self._carried_chunks |= {chunk: bits[chunk.start : chunk.stop].copy() for chunk in absent}
             for chunk in chunks[name]:
                 weights[chunk][:] = self._carried_chunks[chunk]
-
-    def _gathered(self, tensor: Tensor) -> Tensor:
-        rows = local(tensor)
-        if isinstance(tensor, DTensor):  # Casting before the gather halves the traffic between ranks.
-            rows = rows.to(self.dtypes[tensor])
-        return gathered(tensor, rows).contiguous()
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -36,6 +36,7 @@ class TrainerRank(Rank):
         self.compute_dtype = choose_compute_dtype(config.model, ranks.device)
         state_bytes = sum(local(tensor).nbytes for tensor in learner.state().values())
         self._checkpointer = Checkpointer(config.trainer, store, self._disk, ranks, state_bytes)
+        learner.before_update = self._checkpointer.wait_for_copy
         self._load_reference_for(config.trainer.kl_weight)
         self._versions = VersionWriter(config, store, run_id, learner.policy)
         newest = latest_version(store)
@@ -99,7 +100,7 @@ class TrainerRank(Rank):
         return self._checkpointer.due()
 
     def save(self, positions: list[Position], places: list[Place], after: Future[None] | None = None) -> None:
-        """Start a checkpoint on all ranks. Returns once the state is copied, and writes it once `after` is done.
+        """Start a checkpoint on all ranks. It is copied in the background, and written once `after` is done.
 
         `positions` are the Kafka offsets to resume reading from. `places` says where to write: disk, store or both.
         """
@@ -134,7 +135,9 @@ class TrainerRank(Rank):
             needed = max(version for version, step in version_steps.items() if step <= oldest_kept_step)
             if oldest_served is not None:
                 needed = min(needed, oldest_served)
-            oldest_version = retention.remove_before(self._store, needed)
+            oldest_version = retention.remove_before(
+                self._store, needed, keep_first=bool(self._learner.policy.adapters)
+            )
         # Keep step 0's checkpoint as long as version 0 exists: replaying a quantised run needs its fp32 master weights.
         remove_checkpoints(self._store, range(0 if oldest_version else 1, oldest_kept_step))
 

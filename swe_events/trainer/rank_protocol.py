@@ -120,7 +120,7 @@ class Rank(ABC):
 
     def _load_reference_for(self, kl_weight: float) -> None:
         if kl_weight and not self._learner.reference:
-            self._learner.reference = load_reference(self._config, self._ranks)
+            self._learner.reference = load_reference(self._config, self._learner.policy)
 
     @abstractmethod
     def _select_objective(self, decision: BatchChosen) -> None:

@@ -4,75 +4,63 @@ A published tensor has the name and shape that it has in the model's Hugging Fac
 form for the engines to serve, and a chunk is a range of one such tensor's elements.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from swe_events.config import Config
 from swe_events.errors import RunError
-from swe_events.models.building import allocate, empty_model, loading, model_for_files, was_untied
+from swe_events.models.building import empty_model, kept_in_fp32, loading, model_for_files, was_untied
 from swe_events.models.context import context_length
 from swe_events.models.dtensors import local
 from swe_events.models.hub import companion_files, read_config
+from swe_events.models.layers import decoder_layers
 from swe_events.models.methods import Method
-from swe_events.models.packed_format import packed_specs
 from swe_events.models.policy import choose_for, prepare_policy
+from swe_events.models.precision import uses_mixed_precision
 from swe_events.models.routers import Routers
 from swe_events.models.slices import saved_shapes
-from swe_events.models.stored import StoredTensors, as_tensor
+from swe_events.models.stored import StoredTensors
 from swe_events.trainer.distributed import Ranks
 from swe_events.trainer.episode import ModelLimits
+from swe_events.trainer.exporting import export_chunks
+from swe_events.trainer.lora import Adapters
 from swe_events.trainer.published import PublishedWeights
 from swe_events.trainer.quantiser import Quantiser
+from swe_events.trainer.sharding import shard
 from swe_events.trainer.work import WorkModel
 from swe_events.weights.rank_weights import RankWeights
-from swe_events.weights.tensors import Chunk, TensorSpec
+from swe_events.weights.tensors import Chunk, TensorSpec, Weights
 
 Result = TypeVar("Result")
+Target = TypeVar("Target", RankWeights, Weights)
 
 _ROUNDED_AT_ONCE = 1 << 20
-
-
-class _Root(nn.Module):
-    """Wraps any computation on the model in a module call, so that FSDP gathers the embeddings and the head for it.
-
-    The trainer uses the embeddings and the head without calling the model's own `forward`.
-    """
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, compute: Callable[[PreTrainedModel], Result]) -> Result:
-        return compute(self.model)
 
 
 class ShardedPolicy:
     """This rank's shard of the model. It runs forward passes, and loads and exports weights by published name."""
 
-    def __init__(self, folder: Path, ranks: Ranks, config: Config, specs: Sequence[TensorSpec] = ()) -> None:
+    def __init__(
+        self, folder: Path, ranks: Ranks, config: Config, specs: Sequence[TensorSpec] = (), *, is_frozen: bool = False
+    ) -> None:
         """Build the model from the folder's config, with no weights. Once they are in, call `prepare`.
 
         It publishes the tensors of the folder's weight files, or else `specs`: those that its run has published.
         """
-        mixed_precision = config.trainer.mixed_precision
-        dtype = getattr(torch, config.model.dtype)
-        if mixed_precision and not ranks.mesh:
-            raise RunError(
-                "trainer.mixed_precision needs FSDP; set devices.trainer, or start the trainer with torchrun"
-            )
         self.ranks = ranks
-        self._quantisation_aware = config.trainer.quantization_aware
+        dtype = getattr(torch, config.model.dtype)
+        is_mixed = uses_mixed_precision(config, ranks.device)
+        assert ranks.mesh or not is_mixed
         trusted = config.model.trust_remote_code
         with loading(folder):
             stored = None if specs else StoredTensors(folder)
@@ -80,49 +68,75 @@ class ShardedPolicy:
                 self.model = model_for_files(folder, stored, trust_remote_code=trusted)
             else:
                 self.model = empty_model(folder, trust_remote_code=trusted)
-        self.files = companion_files(
-            folder, config.model.dtype, config.model.quantization, untie=was_untied(self.model)
-        )
-        """The config and tokenizer files to publish, by name."""
         choice = choose_for(self.model, ranks.device)
         self.method = choice.method
         ranks.context.check_fits(self.model.config, choice)
-        self._root = _Root(self.model)
         layers = decoder_layers(self.model)
+        self.work = WorkModel.of(self.model.config.get_text_config(), layers)
+
+        if is_frozen:
+            self.model.requires_grad_(False)
+        self.adapters = Adapters(self.model, config.trainer.lora_rank, dtype) if config.trainer.lora_rank else None
+        self._uses_adapters = True
+        self._narrow_frozen(dtype, is_mixed)
+        recomputes = config.trainer.activation_checkpointing
         # The other methods compute each micro-batch again in any case, and a layer must not write to its cache twice.
-        if config.trainer.activation_checkpointing and self.method is Method.TREE:
+        if self.method is Method.TREE and (ranks.device.type == "cuda" if recomputes is None else recomputes):
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        precision = MixedPrecisionPolicy(dtype if mixed_precision else None, torch.float32, cast_forward_inputs=False)
-        for module in (*layers, self._root):
-            allocate(module, ranks.device)
-            if ranks.mesh:
-                fully_shard(module, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=True)
+        self._root = shard(self.model, ranks, dtype if is_mixed else None)
         self.routers = Routers(self.model)
-        self.work = WorkModel.of(self.model.config.get_text_config(), layers)
-        if config.model.quantization and "text_config" in read_config(folder):
+        if self.adapters:
+            self.adapters.initialise(config.seed)
+
+        quantization = config.model.quantization
+        if quantization and "text_config" in read_config(folder):
             raise RunError(
-                "a multimodal model has no NVFP4 form that SGLang is known to load; unset model.quantization"
+                f"SGLang is not known to load a multimodal model in {quantization}; unset model.quantization"
             )
         with loading(folder):
             if not stored:
                 self._published = PublishedWeights.of_version(self.model, specs, dtype)
-            elif config.model.quantization:  # NVFP4 needs each expert's matrices apart, however the files hold them.
+            elif quantization:  # Each expert's matrices are quantised apart, however the files hold them.
                 self._published = PublishedWeights(self.model, saved_shapes(self.model), dtype, {})
             else:
                 self._published = PublishedWeights(self.model, stored.shapes, dtype, stored.dtypes)
-        packed = {parameter for layer in layers for parameter in layer.parameters() if config.model.quantization}
-        in_layers = {name: each for name, each in self._published.placed.items() if each.slices[0].tensor in packed}
-        self._quantiser = Quantiser(in_layers, self.model.config.model_type, ranks)
-        self.specs = sorted(
-            (spec for name in self._published.specs for spec in self._specs_of(name)), key=attrgetter("name")
-        )
+        self._quantiser = Quantiser(self._published.placed, layers, quantization, specs, ranks)
+        self._quantisation_aware = bool(quantization) and config.trainer.quantization_aware
+        plain = [spec for name, spec in self._published.specs.items() if name not in self._quantiser.matrices]
+        self.specs = sorted([*plain, *self._quantiser.specs], key=attrgetter("name"))
         self.unused = self._published.unused
         """The published tensors that the text model does not read."""
+        self.files = companion_files(
+            folder, config.model.dtype, self._quantiser.described(plain), untie=was_untied(self.model)
+        )
+        """The config and tokenizer files to publish, by name."""
+        rounds_itself = is_mixed or dtype == torch.float32 or bool(self.adapters)
+        self.holds_masters = rounds_itself and not self._quantisation_aware
+        """Whether the parameters can be the fp32 master weights, as each use of them rounds them to what is served."""
+
+    def _narrow_frozen(self, dtype: torch.dtype, is_mixed: bool) -> None:
+        """Store in `dtype` the frozen weights that need no fp32: merged matrices, and all that FSDP would narrow."""
+        narrowed = {matrix.parameter for matrix in self.adapters.matrices} if self.adapters else set()
+        if is_mixed:
+            frozen = {each for each in self.model.parameters() if each.is_floating_point() and not each.requires_grad}
+            narrowed |= frozen - kept_in_fp32(self.model, dtype)
+        for parameter in narrowed:
+            parameter.data = parameter.data.to(dtype)
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def without_adapters(self) -> Self:
+        """The frozen base under the adapters, which takes no memory of its own."""
+        base = copy.copy(self)
+        base._uses_adapters = False
+        return base
 
     def run(self, compute: Callable[[PreTrainedModel], Result]) -> Result:
         """Call `compute` on the model, with FSDP gathering its parameters. All ranks call this together."""
-        result: Result = self._root(compute)
+        with self.adapters.in_use(self._uses_adapters) if self.adapters else nullcontext():
+            result: Result = self._root(compute)
         return result
 
     def prepare(self) -> None:
@@ -154,42 +168,28 @@ class ShardedPolicy:
         self._published.load_chunks(weights)
 
     def load_master_weights(self, masters: Mapping[str, Tensor]) -> None:
-        """Set the parameters to the fp32 master weights, rounded or quantised exactly as engines will serve them.
+        """Set the parameters so that the forward pass sees these fp32 master weights as engines will serve them.
 
         All ranks call this together. Without `trainer.quantization_aware`, the parameters are only rounded.
         """
-        rows: dict[Tensor, Tensor] = {parameter: masters[name] for name, parameter in self.model.named_parameters()}
-        if self._quantiser.matrices:
-            self._quantiser.quantise(rows, into_parameters=self._quantisation_aware)
+        rows: dict[Tensor, Tensor] = {
+            parameter: masters[name] for name, parameter in self.model.named_parameters() if name in masters
+        }
+        self._quantiser.quantise(rows, into_parameters=self._quantisation_aware)
         for parameter, master in rows.items():
-            if not (self._quantisation_aware and self._quantiser.holds(parameter)):
+            if self.holds_masters:
+                local(parameter).copy_(master)  # This does nothing if they are the same memory.
+            elif not (self._quantisation_aware and self._quantiser.holds(parameter)):
                 _round_into(local(parameter), master, self._published.dtypes[parameter])
 
     @torch.no_grad()
-    def export(self, weights: RankWeights) -> RankWeights:
-        """Fill `weights` with the values as served. All ranks call this together, and gather one tensor at a time."""
-        wanted = defaultdict(list)
-        for chunk in weights.chunks:
-            wanted[chunk.spec.name].append(chunk)
+    def export(self, weights: Target) -> Target:
+        """Fill `weights` with the values as served. All ranks call this together, each with its own chunks."""
         self._published.fill_carried(weights)
-        for name, values in self._trained_tensors():
-            for chunk in wanted[name]:
-                as_tensor(weights[chunk], chunk.spec.dtype).copy_(values[chunk.start : chunk.stop])
+        plain = {name: each for name, each in self._published.placed.items() if name not in self._quantiser.matrices}
+        readers = self.adapters.merged_readers(self.ranks) if self.adapters else {}
+        export_chunks(weights, plain | self._quantiser.placed, readers, self.ranks)
         return weights
-
-    def published_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor, flat, under its published name. All ranks read this together, after `load_folder`."""
-        yield from self._trained_tensors()
-        for name, spec in self._published.carried.items():
-            yield name, as_tensor(self._published.carried_bits(name), spec.dtype)
-
-    def _trained_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self._quantiser.published()
-        yield from self._published.trained_tensors(skipped=self._quantiser.matrices)
-
-    def _specs_of(self, name: str) -> list[TensorSpec]:
-        spec = self._published.specs[name]
-        return packed_specs(name, spec.shape) if name in self._quantiser.matrices else [spec]
 
 
 def _round_into(target: Tensor, master: Tensor, dtype: torch.dtype) -> None:
@@ -197,7 +197,3 @@ def _round_into(target: Tensor, master: Tensor, dtype: torch.dtype) -> None:
     size = _ROUNDED_AT_ONCE if master.is_cpu else max(1, master.numel())
     for piece, values in zip(target.view(-1).split(size), master.view(-1).split(size), strict=True):
         piece.copy_(values.to(dtype))
-
-
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -8,15 +8,15 @@ from swe_events.store.keys import numbered_keys
 from swe_events.weights.chain import read_manifest
 
 
-def remove_before(store: Store, needed: int) -> int:
+def remove_before(store: Store, needed: int, *, keep_first: bool = False) -> int:
     """Delete the shards of all versions before the newest snapshot (full copy) at or before version `needed`.
 
-    Returns that snapshot's version, which is the oldest that is left.
+    Returns that snapshot's version, which is the oldest that is left. With `keep_first`, version 0 stays too.
     """
     oldest = next(version for version in range(needed, -1, -1) if read_manifest(store, version).snapshot)
     # Delete by folder, which also removes shards that no manifest lists, as when two trainers raced to publish.
     for kind in ("deltas", "snapshots"):
         for key, version in numbered_keys(store, kind).items():
-            if version < oldest:
+            if version < oldest and not (keep_first and version == 0):
                 store.delete(key)
     return oldest

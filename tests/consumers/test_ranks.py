@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from swe_events.bus import join_run, records
+from swe_events.config.loading import to_toml
 from swe_events.consumers import trainer
 from swe_events.events import wire
-from swe_events.models.policy import load_policy
 from swe_events.runs.checkpoint_index import read_checkpoint
 from swe_events.store import open_store
 from swe_events.trainer.checkpoints import saving
 from swe_events.trainer.learner import Learner
-from swe_events.weights.chain import read_manifest, read_rank_weights, write_version
+from swe_events.weights.chain import read_manifest, read_rank_weights
 from swe_events.weights.publishing import Publisher
 from swe_events.weights.rank_weights import allocate_rank_weights
 from swe_events.weights.tensors import TensorSpec, Weights
@@ -75,8 +75,14 @@ async def train_on(ranks, config, tmp_path):
     assert "other bits" not in (tmp_path / "log").read_text()
 
 
+def lone_policy(config):
+    options = [f"trainer.lora_rank={config.trainer.lora_rank}"]
+    options += [f"model.quantization={config.model.quantization}"] * bool(config.model.quantization)
+    return load_sharded_policy(Path(config.model.name), ALONE, *options)
+
+
 async def outcome(config):
-    state = Learner(load_sharded_policy(Path(config.model.name)), muon=config.trainer.optimizer == "muon").state()
+    state = Learner(lone_policy(config), config=config.trainer).state()
     async with join_run(config, "test") as bus:
         saving.load(saving.in_store(bus.store, read_checkpoint(bus.store, config.steps)), state)
         metrics = [
@@ -95,12 +101,10 @@ async def assert_same_run(config, alone, tmp_path):
     for kind, tolerance in (("master/", 2e-5), ("exp_avg/", 1e-5), ("momentum/", 1e-5), ("buffer/", 0), ("step/", 0)):
         ours, theirs = ({name: each[name] for name in each if kind in name} for each in (state, expected_state))
         torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
-    write_version(open_store(config), config.steps, tmp_path / "exported")
-    lone = load_sharded_policy(
-        Path(config.model.name), ALONE, *["model.quantization=nvfp4"] * bool(config.model.quantization)
-    )
+    lone = lone_policy(config)
     lone.load_master_weights({name.removeprefix("master/"): tensor for name, tensor in state.items()})
-    torch.testing.assert_close(load_policy(tmp_path / "exported").state_dict(), lone.model.state_dict(), atol=0, rtol=0)
+    published = lone.export(allocate_rank_weights(lone.specs, 0, 1))
+    assert published.checksum(ALONE) == read_manifest(open_store(config), config.steps).checksum
 
 
 async def test_two_ranks_give_the_update_of_one(configure, tmp_path):
@@ -164,6 +168,35 @@ async def test_rank_that_is_killed_and_wiped_is_rebuilt_from_its_peer_and_the_ru
     await train_on(2, config, tmp_path)
     assert [each.resumed_after for each in await history(config, "decisions") if each.kind == "start"] == [0, 2]
     assert "All 4 versions match" in cli("replay", tmp_path / "live.toml", "--verify").stdout
+
+
+async def test_expert_context_and_data_parallelism_together_survive_a_killed_rank(configure, tmp_path):
+    options = ["trainer.optimizer=muon", "model.quantization=fp8", "trainer.kl_weight=0.1"]
+    layout = ["trainer.expert_parallel=2", "trainer.context_parallel=2", "trainer.checkpoint_share=1"]
+    config = configure("four", *layout, *options)
+    await deliver(config, range(4))
+    with started(launch_on(4, config, tmp_path), tmp_path / "log") as torchrun:
+        await eventually(lambda: len(checkpoint_lines(tmp_path / "log", step=2)) == 4, 280)
+        rank_process(torchrun, 2).kill()
+        shutil.rmtree(next(config.trainer.local_dir.glob("*/rank-2")))
+    await deliver(config, range(4, 8))
+    await train_on(4, config, tmp_path)
+    assert [each.resumed_after for each in await history(config, "decisions") if each.kind == "start"] == [0, 2]
+    await assert_same_run(config, configure("one", *options), tmp_path)
+
+
+async def test_lora_resumes_from_a_cleaned_store_at_another_layout_and_replays(configure, tmp_path):
+    options = ["trainer.lora_rank=2", "trainer.kl_weight=0.1", "trainer.learning_rate=1e-4"]
+    cleaned = ["weights.snapshot_every=1", "store.replay_horizon_steps=1", "trainer.checkpoint_every_s=0"]
+    await deliver(configure("two"))
+    await trainer.serve(configure("two", "steps=3", *options, *cleaned))
+    config = configure("two", "trainer.expert_parallel=2", "trainer.offload_optimizer=true", *options, *cleaned)
+    assert not list(open_store(config).keys("snapshots/00000001"))
+    await train_on(2, config, tmp_path)
+    await assert_same_run(config, configure("one", *options), tmp_path)
+    (tmp_path / "one.toml").write_text(to_toml(configure("one", *options), tmp_path))
+    assert "All 4 versions match" in cli("replay", tmp_path / "one.toml", "--verify").stdout
+    assert "step 4" in cli("weights", "export", tmp_path / "live.toml", "--adapter", "-o", tmp_path / "adapter").stdout
 
 
 async def test_run_goes_on_with_fewer_replicas_and_takes_them_back(configure, tmp_path):

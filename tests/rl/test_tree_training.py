@@ -17,7 +17,6 @@ from swe_events.config import load_config
 from swe_events.errors import SUPERVISED, RunError
 from swe_events.models import tree_attention
 from swe_events.models.attention_kernels import block_backward, block_forward
-from swe_events.models.dtensors import gathered
 from swe_events.models.methods import Method
 from swe_events.rl.objective import group_advantages
 from swe_events.trainer.context_parallel import ContextGroup
@@ -25,7 +24,7 @@ from swe_events.trainer.distributed import Ranks, join_ranks
 from swe_events.trainer.learner import Learner
 from swe_events.trainer.packing import token_tree
 from tests.builders import STEP_SETTINGS
-from tests.learning import ALONE, load_learner, load_sharded_policy
+from tests.learning import ALONE, load_learner, load_sharded_policy, whole
 from tests.long_episodes import (
     linear_context,
     make_episode,
@@ -58,7 +57,7 @@ def assert_stock_gradients(folder, ranks, seeds, *overrides):
 
     def record_gradient(*_):
         for name, parameter in learner.policy.model.named_parameters():
-            ours[name] = gathered(parameter, learner.masters[name].grad)
+            ours[name] = whole(parameter, learner.masters[name].grad)
 
     learner._optimiser_step = record_gradient
     for seed in seeds:
@@ -98,20 +97,27 @@ def test_gradients_through_a_models_own_cache_are_those_of_separate_sequences(mo
     assert_stock_gradients(models[family], ALONE, range(5))
 
 
+LAYOUTS = [
+    ("llama", {"replicas": 2}),
+    ("llama", {"context_parallel": 4}),
+    ("qwen3_moe", {"context_parallel": 2, "expert_parallel": 2}),
+    ("deepseek_v3", {"context_parallel": 2, "expert_parallel": 2, "replicas": 2}),
+    ("qwen3_next", {"expert_parallel": 4}),
+]
+
+
 def run_rank(rank, rendezvous, models):
     os.environ |= {"LOCAL_RANK": str(rank), "RANK": str(rank), "WORLD_SIZE": "4", "GLOO_SOCKET_IFNAME": "lo"}
-    for context_parallel, replicas, family in ((1, 2, "llama"), (2, 1, "qwen3_moe"), (4, 1, "llama")):
-        os.environ |= {SUPERVISED: "1", "MASTER_PORT": f"{rendezvous}-{context_parallel}"}
-        layout = ["model.device=cpu", f"trainer.context_parallel={context_parallel}", f"trainer.replicas={replicas}"]
-        with join_ranks(load_config(None, layout)) as ranks:
+    for number, (family, layout) in enumerate(LAYOUTS):
+        os.environ |= {SUPERVISED: "1", "MASTER_PORT": f"{rendezvous}-{number}"}
+        overrides = [f"trainer.{key}={value}" for key, value in layout.items()]
+        with join_ranks(load_config(None, ["model.device=cpu", *overrides])) as ranks:
             assert_stock_gradients(models[family], ranks, [2, 3])
             assert_stock_gradients(models[family], ranks, [6], "trainer.activation_checkpointing=true")
-            if context_parallel == 1:
-                assert_stock_gradients(models["qwen3_next"], ranks, [2])
 
 
 @pytest.mark.integration
-def test_four_ranks_give_the_same_gradients_with_and_without_context_parallelism(models, monkeypatch):
+def test_four_ranks_give_the_same_gradients_with_expert_context_and_data_parallelism(models, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     multiprocessing.set_forkserver_preload([__name__])  # So that the ranks import torch once between them.
     torch.multiprocessing.start_processes(run_rank, (secrets.token_hex(4), models), 4, start_method="forkserver")

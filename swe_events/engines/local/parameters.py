@@ -54,13 +54,13 @@ class Parameters:
             values = stored.read(name)
             self._served_dtypes[name] = values.dtype
             write_whole(tensor, values)
-        self._packed.load_folder(folder)
+        self._packed.load_folder(folder, found)
         self._spare_backlog = None
 
     def stage_patches(self, paths: list[Path]) -> None:
         """Read, check and convert the patches, leaving the live weights as they are."""
         writes = [write for path in paths for write in read_patch(path)]
-        packed = self._packed.bits  # Tensors published in NVFP4 (4-bit), whose writes must be dequantised.
+        packed = self._packed.tensors  # Tensors published in FP8 or NVFP4, whose writes must be dequantised.
         plain = [staged for write in writes if write.tensor not in packed for staged in self._stage(write)]
         self._staged = plain + self._packed.stage(write for write in writes if write.tensor in packed)
         if self._spare:
@@ -97,20 +97,20 @@ class Parameters:
         tied = {
             alias: whole[tensor] for alias, tensor in state.items() if tensor in whole and alias not in self._slices
         }
-        asked = names or {*self._slices, *self._packed.bits}
+        asked = names or {*self._slices.keys() - self._packed.packings.keys(), *self._packed.tensors}
         return {name: hashlib.sha256(self._as_published(tied.get(name, name)).data).hexdigest() for name in asked}
 
     def _as_published(self, name: str) -> Bits:
         """A tensor's bytes in its published dtype, or in the model's own dtype if converting would change a value."""
-        tensor = self._slices.get(name)
-        packed = self._packed.bits.get(name)
+        matrix = self._packed.matrix_of.get(name, name)
+        tensor = self._slices.get(matrix)
         if tensor is None:
-            if packed is None:
-                raise BadWeights(f"the model has no parameter {name}")
-            return packed
+            raise BadWeights(f"the model has no parameter {name}")
         values = tensor.values({part.tensor: part.tensor.data for part in tensor.slices})
-        if packed is not None and torch.equal(self._packed.values(name), values.float().cpu()):
-            return packed
+        if name in self._packed.tensors:
+            is_scale = name != matrix + self._packed.packings[matrix].codes
+            if is_scale or torch.equal(self._packed.values(matrix), values.float().cpu()):
+                return self._packed.tensors[name][1]
         narrow = values.to(self._served_dtypes.get(name, torch.float32 if values.is_floating_point() else values.dtype))
         widened = (chunk.to(values.dtype) for chunk in narrow.split(CHUNK_ELEMENTS))
         is_lossless = all(map(torch.equal, widened, values.split(CHUNK_ELEMENTS)))
@@ -125,7 +125,7 @@ class Parameters:
         )
 
     def _stage(self, write: Write) -> list[StagedWrite]:
-        """Check and convert a write to a tensor that is not NVFP4, and record its dtype for `checksums`."""
+        """Check and convert a write to a tensor that is not quantised, and record its dtype for `checksums`."""
         staged = _stage_published(write, self._slices.get(write.tensor))
         self._served_dtypes[write.tensor] = TORCH_DTYPES[write.dtype]
         return staged

@@ -16,7 +16,7 @@ from swe_events.engines.errors import EngineRefused
 from swe_events.engines.interface import StagedModel
 from swe_events.engines.sglang.layout import Block, Parameter, RankLayout, is_in_tower
 from swe_events.models.hub import read_config
-from swe_events.models.packed_format import packed_tensors
+from swe_events.models.packed_format import packed_matrices
 from swe_events.weights.tensors import Bits, TensorSpec, Weights
 
 _SGLANG_HINT = (
@@ -47,7 +47,9 @@ def audit(model: StagedModel, ranks: Sequence[RankChecksums], server_info: Serve
     """
     config = read_config(model.folder)
     # On SGLang, skip NVFP4 (4-bit) tensors: its kernels rearrange their bytes, so the checksums would never match.
-    repacked = {} if server_info.is_local else packed_tensors(model.weights.bits)
+    repacked = (
+        {} if server_info.is_local else {n for m, p in packed_matrices(model.weights.bits).items() for n in p.names(m)}
+    )
     published = [spec for spec in model.weights.specs if spec.name not in repacked]
     hint = "" if server_info.is_local else _SGLANG_HINT
 

@@ -28,10 +28,8 @@ TOLERANCE = 0.25
 _MAY_CHANGE = (
     *(f"trainer.{key}" for key in StepSettings.model_fields),
     *(f"trainer.{key}" for key in ("warmup_steps", "schedule", "final_rate_share", "threads", "replicas")),
-    *(
-        f"trainer.{key}"
-        for key in ("activation_checkpointing", "mixed_precision", "ranks_per_replica", "context_parallel")
-    ),
+    *(f"trainer.{key}" for key in ("activation_checkpointing", "mixed_precision", "offload_optimizer")),
+    *(f"trainer.{key}" for key in ("ranks_per_replica", "context_parallel", "expert_parallel")),
     *("length_penalty.", "kafka.", "store.", "devices.", "model.device", "tasks.import_path"),
 )
 

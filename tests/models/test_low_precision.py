@@ -1,31 +1,41 @@
-"""NVFP4, from its codes to an engine that serves what the trainer sees."""
+"""FP8 and NVFP4, from their codes to an engine that serves what the trainer sees."""
 
 import importlib
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+from compressed_tensors import BaseCompressor, QuantizationConfig
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from swe_events.bus import join_run
+from swe_events.config import load_config
 from swe_events.consumers import controller, trainer
 from swe_events.errors import RunError
+from swe_events.models import fp8
 from swe_events.models.nvfp4 import dequantise, global_scale, quantise
 from swe_events.models.policy import load_policy
+from swe_events.models.stored import map_folder
 from swe_events.runs.checkpoint_index import checkpoint_steps, read_checkpoint
 from swe_events.runs.child_process import free_ports
+from swe_events.store.folder import FolderStore
 from swe_events.trainer.checkpoints import saving
+from swe_events.trainer.sharded_policy import ShardedPolicy
 from swe_events.weights.chain import read_manifest, write_version
+from swe_events.weights.publishing import Publisher
+from swe_events.weights.tensors import Weights
 from tests.builders import STEP_SETTINGS, group_events
 from tests.harness import join, running, served_engine, wait_for_event
 from tests.learning import ALONE, load_learner, served
-from tests.tiny import make_model
+from tests.tiny import load_stock, make_model
 
 pytestmark = pytest.mark.anyio
 
+GOLDEN = Path(__file__).parent / "golden/nvfp4.v1"
 NVFP4 = "model.quantization=nvfp4"
 
 
@@ -92,13 +102,15 @@ def test_without_awareness_the_forward_pass_sees_bf16_and_the_same_bits_are_publ
     assert losses[0] != losses[1] == losses[2]
 
 
+@pytest.mark.parametrize("quantization", ["fp8", "nvfp4"])
 @pytest.mark.parametrize("is_mixture", [False, True], ids=["dense", "mixture"])
 async def test_engine_serves_what_the_trainer_sees_through_packed_deltas(
-    make_kafka_config, tiny_model, tiny_mixture, tmp_path, is_mixture
+    make_kafka_config, tiny_model, tiny_mixture, tmp_path, is_mixture, quantization
 ):
+    chosen = f"model.quantization={quantization}"
     model = tiny_mixture if is_mixture else tiny_model
     settings = ["steps=3", "trainer.batch_groups=1", "trainer.learning_rate=1e-3", "controller.poll_s=0.1"]
-    config = make_kafka_config(NVFP4, f"model.name={model}", f"engine.port={free_ports(1)[0]}", *settings)
+    config = make_kafka_config(chosen, f"model.name={model}", f"engine.port={free_ports(1)[0]}", *settings)
     experts = [[[0, 1], [2, 3]]] * 3 if is_mixture else None
     async with (
         join_run(config, "test") as bus,
@@ -113,7 +125,7 @@ async def test_engine_serves_what_the_trainer_sees_through_packed_deltas(
     await trainer.serve(config)
 
     write_version(bus.store, 3, tmp_path / "exported")
-    learner = load_learner(model, ALONE, NVFP4)
+    learner = load_learner(model, ALONE, chosen)
     saving.load(saving.in_store(bus.store, read_checkpoint(bus.store, 3)), learner.state())
     learner.round_masters()
     torch.testing.assert_close(
@@ -122,15 +134,66 @@ async def test_engine_serves_what_the_trainer_sees_through_packed_deltas(
     assert checkpoint_steps(bus.store) == [0, 3]
     assert read_manifest(bus.store, 3).checksum != read_manifest(bus.store, 0).checksum
 
-    described = json.loads((tmp_path / "exported/config.json").read_text())["quantization_config"]
-    assert (described["quant_method"], described["quant_algo"]) == ("modelopt", "W4A16_NVFP4")
-    stored, attention = load_file(tmp_path / "exported/model.safetensors"), "model.layers.0.self_attn"
-    parts = [stored[f"{attention}.q_proj.weight{suffix}"] for suffix in ("", "_scale", "_scale_2")]
-    assert [(each.dtype, each.shape) for each in parts] == [
-        (torch.uint8, (32, 16)),
-        (torch.float8_e4m3fn, (32, 2)),
-        (torch.float32, ()),
-    ]
+
+def export(tmp_path, family, quantization):
+    model = make_model(tmp_path / "model", warm_up_steps=0, family=family)
+    learner = load_learner(model, ALONE, f"model.quantization={quantization}")
+    store = FolderStore(tmp_path / "store")
+    Publisher(store, "run").publish_first(served(learner), learner.policy.files)
+    write_version(store, 0, tmp_path / "export")
+    return model, learner
+
+
+def test_compressed_tensors_reads_nvfp4_experts_as_the_trainer_sees_them(tmp_path):
+    """`transformers` 5.27 leaves out the global scale of a stacked expert, so it cannot be the reader here."""
+    _, learner = export(tmp_path, "qwen3_moe", "nvfp4")
+    described = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]
+    [scheme] = QuantizationConfig.model_validate(described).config_groups.values()
+    stored, expert = load_file(tmp_path / "export/model.safetensors"), "model.layers.1.mlp.experts.5.up_proj."
+    parts = {name.removeprefix(expert): tensor for name, tensor in stored.items() if name.startswith(expert)}
+    theirs = BaseCompressor.get_value_from_registry(described["format"]).decompress(parts, scheme)["weight"]
+    assert torch.equal(theirs.float(), learner.policy.model.model.layers[1].mlp.experts.gate_up_proj[5, 64:])
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization"), [("llama", "nvfp4"), ("llama", "fp8"), ("deepseek_v3", "fp8"), ("qwen3_next", "fp8")]
+)
+def test_transformers_loads_the_export_as_the_weights_that_the_trainer_sees(tmp_path, family, quantization):
+    model, learner = export(tmp_path, family, quantization)
+    tokens = torch.arange(2, 18)[None]
+    expected = load_stock(model, torch.bfloat16)
+    unquantised = expected(tokens).logits
+    expected.load_state_dict(learner.policy.model.state_dict())
+    assert torch.equal(load_stock(tmp_path / "export", torch.bfloat16)(tokens).logits, expected(tokens).logits)
+    assert not torch.equal(unquantised, expected(tokens).logits)
+
+
+@given(st.integers(0, 1000), st.integers(-20, 10))
+def test_fp8_is_within_half_a_step_and_exact_in_bf16(seed, exponent):
+    values = torch.randn(4, 32, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
+    largest = values.view(4, 2, 16).abs().amax(-1)
+    scales = fp8.block_scales(largest)
+    assert ((largest / scales > 224) & (largest / scales <= 448) & (scales.log2() % 1 == 0)).all()
+    rounded = fp8.dequantise(fp8.quantise(values, scales), scales)
+    assert torch.equal(rounded, rounded.bfloat16().float())
+    assert ((rounded - values).abs() <= torch.maximum(values.abs() / 16, scales.repeat_interleave(16, 1) / 1024)).all()
+
+
+def test_run_that_published_modelopts_layout_goes_on_with_the_same_bits():
+    """Release 0.1.0 wrote the golden folder from these masters."""
+    stored = map_folder(GOLDEN)
+    specs = sorted((spec for spec, _ in stored.values()), key=lambda spec: spec.name)
+    policy = ShardedPolicy(GOLDEN, ALONE, load_config(None, [NVFP4]), specs)
+    policy.load_master_weights(golden_masters(policy.model))
+    assert policy.export(Weights.zeros(policy.specs)).checksum() == Weights(dict(stored.values())).checksum()
+    torch.testing.assert_close(load_policy(GOLDEN).state_dict(), policy.model.state_dict(), atol=0, rtol=0)
+
+
+def golden_masters(model):
+    named = enumerate(model.named_parameters())
+    return {
+        name: (torch.arange(each.numel()) * (7 + n) % 101 / 500 - 0.1).view(each.shape) for n, (name, each) in named
+    }
 
 
 def test_matrices_that_sglang_fuses_share_a_global_scale(tiny_model):
