@@ -20,7 +20,7 @@ import orjson
 from benchmarks.rig import Chain, service, wait_for_version
 from benchmarks.versions import LEARNING_RATES, consecutive_versions
 from swe_events.engines.client import EngineClient, connect_engines
-from swe_events.engines.sglang.updater import patch_local_engine, reload_engine
+from swe_events.engines.sglang.updater import patch_local_engine
 from swe_events.logs import silence_logs
 from swe_events.runs.child_process import free_ports
 from swe_events.store.folder import FolderStore
@@ -74,7 +74,9 @@ async def measure(engine: EngineClient, learning_rate: float, rounds: int, scrat
         samples["engine"].append(await patch_local_engine(engine, wanted, version))
 
     async def reload() -> None:
-        await reload_engine(engine, folders[version % 2], version)
+        await engine.pause()
+        await engine.load_folder(folders[version % 2], version)
+        await engine.resume()
 
     body = {"input_ids": [504], "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True}, "stream": True}
     async with httpx.AsyncClient(timeout=60, trust_env=False) as http:

@@ -11,7 +11,7 @@ from swe_events.service.admin_key import admin_key
 from swe_events.service.http import listen, serve_http
 from swe_events.store import open_store
 from swe_events.weight_sync.node import open_local_node
-from swe_events.weight_sync.remote import node_app
+from swe_events.weight_sync.remote import RemoteNode, node_app
 
 
 async def serve(config: Config) -> None:
@@ -20,6 +20,6 @@ async def serve(config: Config) -> None:
     store = open_store(config)
     await anyio.to_thread.run_sync(store.check)
     with listen(config.node.host, config.node.port, "node.port") as listener:
-        async with open_local_node(config, store) as node:
+        async with open_local_node(config, store, RemoteNode) as node:
             health.ready()
             await serve_http(node_app(node, admin_key()), listener)

@@ -10,6 +10,7 @@ from swe_events.cli import (
     doctor,
     evaluate,
     export,
+    plan,
     replay,
     run,
     services,
@@ -39,6 +40,8 @@ def build_app() -> typer.Typer:
     app.command("eval")(evaluate.evaluate)
     app.command()(status.broker)
     app.command()(doctor.doctor)
+    app.command()(plan.plan)
+    app.command()(plan.selftest)
     app.command()(export.export)
     app.command()(export.archive)
     app.command()(export.restore)

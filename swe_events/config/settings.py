@@ -140,7 +140,7 @@ class TrainerConfig(Section):
     """Keep the master weights and the optimiser in the host's memory. That halves a GPU's 16 bytes a parameter."""
     lora_rank: int = Field(0, ge=0, le=1024)
     """Freeze the model, and train LoRA adapters of this rank on its layers' matrices. 0 trains all weights."""
-    lora_rate_factor: float = Field(10, gt=0)
+    lora_rate_factor: float = Field(20, gt=0)
     """Adapters learn at this multiple of `learning_rate`, so that one rate suits both kinds of training."""
     warmup_steps: int = Field(3, ge=0)
     """Steps over which the learning rate rises linearly."""
@@ -291,16 +291,17 @@ class DevicesConfig(Section):
     engines: list[Annotated[list[Slot], Field(min_length=1)]] = Field([])
     """`run` starts a tensor-parallel SGLang server on each list of GPU numbers. If empty, the local engine is used."""
     trainer: list[Slot] = Field([])
-    """`run` starts a trainer rank on each GPU listed, under `torchrun`. Here and in `engines`, `"cpu"` is allowed."""
+    """`run` starts a trainer rank on each GPU listed, under `torchrun`. It may be an engine's too, or `"cpu"`."""
     check_memory: bool = True
     """Refuse to start if a device has less memory than the run is estimated to need."""
 
     @model_validator(mode="after")
-    def _each_gpu_has_one_job(self) -> Self:
+    def _each_gpu_has_one_rank_of_a_kind(self) -> Self:
         roles = [*self.engines, self.trainer]
-        gpus = [slot for role in roles for slot in role if slot != "cpu"]
-        if len(set(gpus)) < len(gpus):
-            raise ValueError(f"GPU {max(gpus, key=gpus.count)} is listed twice; give each GPU one job")
+        for slots in ([slot for engine in self.engines for slot in engine], self.trainer):
+            gpus = [slot for slot in slots if slot != "cpu"]
+            if len(set(gpus)) < len(gpus):
+                raise ValueError(f"GPU {max(gpus, key=gpus.count)} is listed twice; it can have one rank of each kind")
         if any("cpu" in role and len(set(role)) > 1 for role in roles):
             raise ValueError("a list mixes GPUs with the CPU; use one kind")
         return self
@@ -358,6 +359,18 @@ class NodeConfig(Section):
     """A `node` service's port."""
     staging_dir: Path | None = None
     """Holds this machine's copy of the weights. Engines must be able to read it. If unset, the system's temp folder."""
+    machines: list[Url] = Field([], max_length=256)
+    """If an engine spans machines, the `node` service of each, in the order of SGLang's `--node-rank`."""
+    machine: int = Field(0, ge=0)
+    """This node's place in `machines`. The first drives the engine, and the others ignore `engine.urls`."""
+    own_experts_only: bool = False
+    """Fetch and hold only this machine's share of the experts. The engine must be expert-parallel over `machines`."""
+
+    @model_validator(mode="after")
+    def _is_one_of_the_machines(self) -> Self:
+        if (self.machine or self.own_experts_only) and self.machine >= len(self.machines):
+            raise ValueError("machine and own_experts_only need this node's place in node.machines; list them all")
+        return self
 
 
 class HealthConfig(Section):

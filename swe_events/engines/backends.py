@@ -13,6 +13,7 @@ from swe_events.engines.client import EngineClient
 from swe_events.engines.discovery import Discovery
 from swe_events.engines.dynamo import DynamoFrontend, DynamoWorker
 from swe_events.engines.interface import Sampler, WeightUpdater
+from swe_events.engines.sglang.machines import Follower
 from swe_events.engines.sglang.updater import SglangUpdater
 
 
@@ -28,9 +29,15 @@ def sampler_for(url: str, http: httpx.AsyncClient, config: EngineConfig) -> Samp
     return EngineClient(url, http)
 
 
-def updater_for(url: str, http: httpx.AsyncClient, config: EngineConfig, controller: ControllerConfig) -> WeightUpdater:
+def updater_for(
+    url: str,
+    http: httpx.AsyncClient,
+    config: EngineConfig,
+    controller: ControllerConfig,
+    followers: Sequence[Follower] = (),
+) -> WeightUpdater:
     """The weight updater of the engine at one of `engine.urls`."""
-    return SglangUpdater(client_for(url, http, config), controller)
+    return SglangUpdater(client_for(url, http, config), controller, followers)
 
 
 def client_for(url: str, http: httpx.AsyncClient, config: EngineConfig) -> EngineClient:

@@ -5,11 +5,14 @@ into the engines. A token's keep-set is the ids that top-p and top-k left to sam
 sampling mask.
 """
 
+import math
+import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+import anyio
 import httpx
 import numpy as np
 import orjson
@@ -29,7 +32,7 @@ from swe_events.errors import RunError, first_problem, one_line
 from swe_events.events import KeepSets, VersionSpan
 from swe_events.events.routing import ExpertIds, to_smallest_uint
 from swe_events.models.experts import ExpertShape
-from swe_events.weights.patch import Patches
+from swe_events.weights.patch import Patches, PluginJob
 
 LOCAL_MARK = "swe_events_local_engine"
 """A key that only the local engine's `/server_info` has."""
@@ -42,6 +45,7 @@ class ServerInfo(NamedTuple):
     overlaps_steps: bool
     """Whether SGLang's overlap scheduler is on."""
     expert_parallel_size: int
+    tensor_parallel_size: int = 1
 
 
 class RankChecksums(NamedTuple):
@@ -59,6 +63,7 @@ class _ModelInfo(BaseModel):
 class _LaunchFlags(BaseModel, extra="allow"):
     disable_overlap_schedule: bool | None = False
     ep_size: int = 1
+    tp_size: int = 1
 
 
 class _Parallelism(BaseModel):
@@ -69,6 +74,12 @@ class _Parallelism(BaseModel):
 class _Rank(BaseModel):
     checksums: dict[str, str]
     parallelism_info: list[_Parallelism] | None
+    per_gpu_checksum: str = ""
+    """Our plugin puts the state of its job here."""
+
+    def as_checksums(self) -> RankChecksums:
+        place = self.parallelism_info[0] if self.parallelism_info else _Parallelism()
+        return RankChecksums(self.checksums, place.tp_rank, place.tp_size)
 
 
 class _AdminReply(BaseModel):
@@ -118,7 +129,7 @@ class EngineClient:
             with translate_errors(self.url, EngineRefused):
                 flags = _LaunchFlags.model_validate(await self._call("/server_info"))
             is_local = LOCAL_MARK in (flags.model_extra or {})
-            self._server_info = ServerInfo(is_local, not flags.disable_overlap_schedule, flags.ep_size)
+            self._server_info = ServerInfo(is_local, not flags.disable_overlap_schedule, flags.ep_size, flags.tp_size)
         return self._server_info
 
     async def generate(
@@ -161,25 +172,40 @@ class EngineClient:
     async def end_update(self) -> None:
         await self._admin("/end_weight_update", {})
 
-    async def apply_patches(self, handler: str, patches: Patches, version: int) -> float:
-        """Write the patches (files of changed weight elements) into the model, and label the result as `version`.
+    async def apply_patches(self, handler: str, patches: Patches, version: int | None) -> float:
+        """Write the patches (files of changed weight elements) into the model, and label the result as any `version`.
 
         `handler` names the engine's update handler. Returns how many seconds the write took, or 0 if not reported.
         """
-        body = {"handler": handler, "flush_cache": False, "weight_version": str(version)}
+        body = {"handler": handler, "flush_cache": False, "weight_version": None if version is None else str(version)}
         reply = await self._admin("/plugin_weight_update", body | {"payload": patches.model_dump(mode="json")})
         return reply.pause_s
 
     async def checksums(self) -> list[RankChecksums]:
         """The checksums of the engine's parameters, for each of its ranks."""
-        reply = await self._admin("/weights_checker", {"action": "raw_checksum"})
-        if reply.ranks is None:
+        return [rank.as_checksums() for rank in await self._check_weights({"action": "raw_checksum"})]
+
+    async def run_in_plugin(self, job: PluginJob, paths: Sequence[Path] = ()) -> list[RankChecksums]:
+        """Have our SGLang plugin do a job on every rank, each with its own path. Returns any checksums it gives."""
+        body = {"action": job.value, "names": [uuid.uuid4().hex, *map(str, paths)]}
+        started = anyio.current_time()
+        while True:
+            ranks = await self._check_weights(body)
+            states = {rank.per_gpu_checksum for rank in ranks}
+            if states == {"done"}:
+                return [rank.as_checksums() for rank in ranks]
+            if failures := states - {"done", "running"}:
+                raise EngineRefused(f"{job.value} {min(failures)}")
+            waited_s = anyio.current_time() - started
+            if waited_s > (self._http.timeout.read or math.inf):
+                raise EngineUnavailable(f"engine {self.url} has not finished {job.value} in {waited_s:.0f} s")
+            await anyio.sleep(min(1, 0.01 + waited_s / 10))
+
+    async def _check_weights(self, body: dict[str, Any]) -> list[_Rank]:
+        reply = await self._admin("/weights_checker", body)
+        if not reply.ranks:
             raise EngineUnavailable(f"engine {self.url} returned no checksums")
-        checksums = []
-        for rank in reply.ranks:
-            place = rank.parallelism_info[0] if rank.parallelism_info else _Parallelism()
-            checksums.append(RankChecksums(rank.checksums, place.tp_rank, place.tp_size))
-        return checksums
+        return reply.ranks
 
     async def _admin(self, route: str, body: dict[str, Any]) -> _AdminReply:
         with translate_errors(self.url):

@@ -16,7 +16,7 @@ from typing import NamedTuple, Protocol
 from swe_events.engines.generation import Generation, GenerationRequest
 from swe_events.models.experts import ExpertShape
 from swe_events.weights.patch import Patches
-from swe_events.weights.tensors import Weights
+from swe_events.weights.tensors import TensorSpec, Weights
 
 
 class Sampler(Protocol):
@@ -49,6 +49,8 @@ class StagedModel(NamedTuple):
     weights: Weights
     unused: frozenset[str] = frozenset()
     """The tensors that the text model does not read, and so that the engine need not hold."""
+    elsewhere: Sequence[TensorSpec] = ()
+    """The tensors that are not in the folder, as only the engine's other machines need them."""
 
 
 class WeightUpdater(Protocol):

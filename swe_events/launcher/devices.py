@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from swe_events.config import Config
@@ -15,6 +16,7 @@ from swe_events.errors import RunError
 from swe_events.runs.downloads import Say
 
 _GB = 1e9
+_TIMEOUT_S = 120
 
 
 def check_devices(config: Config, model_folder: Path, say: Say) -> None:
@@ -34,24 +36,43 @@ def check_devices(config: Config, model_folder: Path, say: Say) -> None:
         )
     if config.devices.engines:
         _check_sglang_is_installed(config.sglang.python or sys.executable)
-    if not config.devices.engines and not config.devices.trainer:
+    capacities = {slot: _capacity(slot) for slots in (*devices.engines, devices.trainer) for slot in slots}
+    if not capacities or not devices.check_memory:
         return
-    from swe_events.launcher.memory import estimate_memory
-
-    needs = estimate_memory(config, model_folder)
     totals = Counter[Slot]()
-    for need in needs:
-        places = ", ".join(map(_name, dict.fromkeys(need.slots)))
-        say(f"Memory for {need.role}: about {need.size / _GB:.3g} GB a rank, on {places}")
-        for slot in need.slots:
-            totals[slot] += need.size
+    for role, slots, size in _memory_needs(config, model_folder, say):
+        say(f"Memory for {role}: about {size / _GB:.3g} GB a rank, on {', '.join(map(_name, dict.fromkeys(slots)))}")
+        for slot in slots:
+            totals[slot] += size
     for slot, size in totals.items():
-        capacity = _capacity(slot)
-        if size > capacity and config.devices.check_memory:
+        if size > capacities[slot]:
             raise RunError(
-                f"{_name(slot)} has {capacity / _GB:.3g} GB, and would need about {size / _GB:.3g}; spread the model "
-                "over more devices, or lower trainer.micro_batch_tokens, or set devices.check_memory = false"
+                f"{_name(slot)} has {capacities[slot] / _GB:.3g} GB, and would need about {size / _GB:.3g}; "
+                "find a layout that fits with `swe-events plan`, or set devices.check_memory = false"
             )
+
+
+def _memory_needs(config: Config, model_folder: Path, say: Say) -> Iterator[tuple[str, Sequence[Slot], int]]:
+    """Each role of the device map, its slots, and the bytes that it needs on each."""
+    from swe_events.models.building import empty_model, loading
+    from swe_events.planning.dry_run import CannotPlan, trainer_memory
+    from swe_events.planning.plan import as_on_gpu, engine_bytes, reserve_bytes
+
+    with loading(model_folder):
+        model = empty_model(model_folder, trust_remote_code=config.model.trust_remote_code)
+    context = max(config.trainer.micro_batch_tokens, config.agent.context_tokens or 0)
+    for number, slots in enumerate(config.devices.engines):
+        size = engine_bytes(config, model, context, on_gpu="cpu" not in slots) // len(slots)
+        yield f"engine {number}", slots, int(size + reserve_bytes(size))
+    if slots := config.devices.trainer:
+        on_gpu = "cpu" not in slots
+        simulated = as_on_gpu(config) if on_gpu else config
+        try:
+            memory = trainer_memory(simulated, model_folder, len(slots), context, on_gpu=on_gpu, timeout_s=_TIMEOUT_S)
+        except CannotPlan as error:
+            say(f"No estimate of the trainer's memory: {error}")
+        else:
+            yield "the trainer", slots, int(memory.peak + reserve_bytes(memory.peak))
 
 
 def _check_sglang_is_installed(python: str) -> None:
@@ -60,7 +81,7 @@ def _check_sglang_is_installed(python: str) -> None:
         subprocess.run([python, "-P", "-c", probe], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise RunError(
-            f"devices.engines needs SGLang, and {python} has none; pip install '.[sglang]', or set sglang.python"
+            f"devices.engines needs SGLang, and {python} has none; install SGLang there, or set sglang.python"
         ) from error
 
 

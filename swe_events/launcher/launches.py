@@ -46,6 +46,8 @@ def service(name: str, folder: RunFolder) -> Launch:
         "OPENBLAS_NUM_THREADS": "1",
         # Make idle OpenMP threads sleep. Spin-waiting would take cores from the other services.
         "OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE"),
+        # Micro-batches of many sizes would fragment a GPU's memory.
+        "PYTORCH_CUDA_ALLOC_CONF": os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"),
         LOCK_VARIABLE: str(folder.scratch / "cores.lock"),
     }
     return Launch(name, [*COMMAND, name, str(folder.live_config_file.resolve())], environment, f"{name}.jsonl")
@@ -131,6 +133,8 @@ def sglang(name: str, config: Config, model: Path, url: str, slots: Sequence[Slo
             environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([cores] * len(slots))
     else:
         flags += [f"--dtype={config.model.dtype}"]
+        if set(slots) & set(config.devices.trainer):  # SGLang would fill the GPU with its KV cache.
+            flags += [f"--max-total-tokens={max(config.engine.max_total_tokens, config.agent.context_tokens or 0)}"]
     command = [config.sglang.python or sys.executable, "-P", "-m", "sglang.launch_server", *flags, *config.sglang.args]
     return Launch(name, command, environment, f"{name}.log")
 

@@ -37,11 +37,18 @@ _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:\s+import\s+([\w, ]+)|(\w+))", r
 
 def check_model(name: str) -> Path:
     """Raise `RunError` if the model is missing or cannot be trained. Fetches no weights; returns its folder."""
+    folder = config_folder(name)
+    if Path(name).is_dir():
+        weight_files(folder)
+    return folder
+
+
+def config_folder(name: str) -> Path:
+    """A folder with the model's config.json. Raises `RunError` if that is missing, or of a model that is refused."""
     if Path(name).is_dir():
         folder = Path(name)
         if not (folder / "config.json").exists():
             raise RunError(f"{name} lacks config.json; give a Hugging Face model folder")
-        weight_files(folder)
     else:
         try:
             folder = Path(huggingface_hub.hf_hub_download(name, "config.json", etag_timeout=10)).parent

@@ -17,8 +17,7 @@ from huggingface_hub import save_torch_state_dict
 from swe_events.config import Config
 from swe_events.config.settings import TrainerConfig
 from swe_events.errors import RunError
-from swe_events.events import Costs, KeepSets, Sampling, StepSettings, Trajectory, VersionSpan
-from swe_events.events.episodes import trajectory_id
+from swe_events.events import KeepSets, StepSettings
 from swe_events.files import atomic_write
 from swe_events.models.dtensors import local
 from swe_events.models.hub import weight_files
@@ -150,34 +149,12 @@ def _batches(examples: Sequence[Example], size: int, seed: int) -> Iterator[list
 
 
 def _as_episode(example: Example, group: int) -> Episode:
-    """Wrap an example as an episode in a group of its own, sampled from version 0 at temperature 1.
+    """Wrap an example as an episode in a group of its own.
 
     `Episode` needs a keep-set (the ids left by top-p and top-k) for each assistant token, so it gets placeholders.
     """
-    counts = [len(segment.log_probs) for segment in example]
-    segments = [
-        segment.model_copy(update={"versions": [VersionSpan(version=0, start=0, end=count)]})
-        for segment, count in zip(example, counts, strict=True)
-    ]
-    keep_sets = KeepSets.from_lists([[0]] * sum(counts))
-    trajectory = Trajectory(
-        id=trajectory_id(group, "sft", 0),
-        run_id="sft",
-        group=group,
-        attempt="sft",
-        index=0,
-        group_size=1,
-        task_id="",
-        task_hash="",
-        completion="",
-        reward=1,
-        finish_reason="stop",
-        sampling=Sampling(temperature=1, top_p=1, top_k=1, max_new_tokens=1, seed=0),
-        costs=Costs(),
-        masks_hash=keep_sets.hash,
-        segments=segments,
-    )
-    return Episode(trajectory, keep_sets)
+    keep_sets = KeepSets.from_lists([[0]] * sum(len(segment.log_probs) for segment in example))
+    return Episode.of_segments(example, keep_sets, group)
 
 
 def _fingerprint(examples: Sequence[Example], model: Path, config: Config) -> str:

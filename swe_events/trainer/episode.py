@@ -8,11 +8,12 @@ published.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from swe_events.events import ExpertChoices, KeepSets, Trajectory
+from swe_events.events import Costs, ExpertChoices, KeepSets, Sampling, Segment, Trajectory, VersionSpan
+from swe_events.events.episodes import trajectory_id
 from swe_events.events.routing import ExpertIds
 from swe_events.models.experts import ExpertShape
 
@@ -34,6 +35,33 @@ class Episode:
     trajectory: Trajectory
     keep_sets: KeepSets
     experts: ExpertChoices | None = None
+
+    @classmethod
+    def of_segments(cls, segments: Sequence[Segment], keep_sets: KeepSets, group: int = 0) -> Self:
+        """An episode that no worker sampled, alone in its group. It counts as from version 0, at temperature 1."""
+        counts = [len(segment.log_probs) for segment in segments]
+        labelled = [
+            segment.model_copy(update={"versions": [VersionSpan(version=0, start=0, end=count)]})
+            for segment, count in zip(segments, counts, strict=True)
+        ]
+        trajectory = Trajectory(
+            id=trajectory_id(group, "local", 0),
+            run_id="local",
+            group=group,
+            attempt="local",
+            index=0,
+            group_size=1,
+            task_id="",
+            task_hash="",
+            completion="",
+            reward=1,
+            finish_reason="stop",
+            sampling=Sampling(temperature=1, top_p=1, top_k=1, max_new_tokens=1, seed=0),
+            costs=Costs(),
+            masks_hash=keep_sets.hash,
+            segments=labelled,
+        )
+        return cls(trajectory, keep_sets)
 
     def sampled_tokens(self) -> list[int]:
         """The ids of the tokens that the policy sampled, in order."""

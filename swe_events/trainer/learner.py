@@ -121,14 +121,17 @@ class Learner:
         stats = self.forward_backward(rank_batch, settings).summed_over(self._ranks)
         if not rank_batch.learning or not stats.scored_tokens:
             return stats, 0.0, "every advantage is zero"
+        grad_norm = self.update(settings, stats.loss)
+        is_finite = math.isfinite(stats.loss + grad_norm)
+        return stats, grad_norm, None if is_finite else "the loss or the gradient is not finite"
+
+    def update(self, settings: StepSettings, loss: float = 0) -> float:
+        """Step along the accumulated gradient, unless it or the `loss` is not finite. Returns the gradient's norm."""
         grad_norm = self._move_gradient_to_masters()
-        skipped = None
-        if math.isfinite(stats.loss + grad_norm):
+        if math.isfinite(loss + grad_norm):
             self._optimiser_step(grad_norm, settings)
-        else:
-            skipped = "the loss or the gradient is not finite"
         self._clear_gradient()
-        return stats, grad_norm, skipped
+        return grad_norm
 
     def forward_backward(self, rank_batch: RankBatch, settings: StepSettings) -> StepStats:
         """Accumulate the whole batch's gradient on the parameters. All ranks call this; the statistics are local."""

@@ -23,8 +23,8 @@ from swe_events.errors import RunError, one_line
 from swe_events.store import Store
 from swe_events.weight_sync.broadcast import broadcast
 from swe_events.weight_sync.node import EngineReport, Node, NodeLost
-from swe_events.weights.chain import latest_version, path_to
-from swe_events.weights.manifest import Manifest
+from swe_events.weights.chain import ChainHop, latest_version, path_to
+from swe_events.weights.manifest import Blob, Manifest
 
 log = structlog.get_logger(__name__)
 
@@ -119,7 +119,7 @@ class Coordinator:
             hops = await anyio.to_thread.run_sync(path_to, self._store, target, current, abandon_on_cancel=True)
             for hop in hops:
                 self._staging.update(cohort)
-                errors |= await broadcast(hop.blobs(), healthy())
+                errors |= await _deliver(hop, healthy())
                 errors |= await _on_each(healthy(), methodcaller("stage", hop))
                 self._staged |= dict.fromkeys(healthy(), hop.manifest.version)
                 reached = hop.manifest
@@ -166,6 +166,26 @@ class Coordinator:
         if report.pause_s is not None or last is None or (last.version, last.error) != (report.version, report.error):
             self._reports[node][report.engine] = report
             self._report(report)
+
+
+async def _deliver(hop: ChainHop, nodes: Sequence[Node]) -> NodeErrors:
+    """Get each of a hop's stored objects to the nodes that need it. Returns each failed node's error."""
+    needed: dict[Node, set[str]] = {}
+
+    async def ask(node: Node) -> None:
+        needed[node] = set(await node.needed_keys(hop))
+
+    async def send(blobs: list[Blob], receivers: Sequence[Node]) -> None:
+        errors.update(await broadcast(blobs, receivers))
+
+    errors = await _on_each(nodes, ask)
+    by_receivers = defaultdict(list)
+    for blob in hop.blobs():
+        by_receivers[tuple(node for node in nodes if blob.key in needed.get(node, ()))].append(blob)
+    async with anyio.create_task_group() as tasks:
+        for receivers, blobs in by_receivers.items():
+            tasks.start_soon(send, blobs, receivers)
+    return errors
 
 
 async def _on_each(nodes: Sequence[Node], action: Callable[[Node], Awaitable[None]]) -> NodeErrors:

@@ -4,20 +4,28 @@ A node is the service that delivers weights to one machine's engines. Each delta
 the changed positions and their new values, which an engine can write without decoding.
 """
 
+import re
 import shutil
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from pathlib import Path
 
 from swe_events.engines.interface import StagedModel
-from swe_events.weights.chain import Fetch, apply_shards, check_follows, load_snapshot
-from swe_events.weights.manifest import Manifest
+from swe_events.weights.chain import ChainHop, Fetch, apply_shards, check_follows, load_snapshot
+from swe_events.weights.manifest import Blob, Manifest, Shard
 from swe_events.weights.patch import Patches, append_change, begin_patch, end_patch
-from swe_events.weights.tensors import BadWeights, Weights
+from swe_events.weights.tensors import BadWeights, TensorSpec, Weights
+
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 class HostCopy:
     """A Hugging Face model folder that is updated in place, and the patches that take an engine to its version."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, expert_share: tuple[int, int] = (0, 1)) -> None:
+        """With an `expert_share` of (n, parts), it holds only part n of each layer's experts."""
+        self._expert_share = expert_share
+        self._elsewhere: list[TensorSpec] = []
         self.model_folder = folder / "model"
         self._patch_folder = folder / "patches"
         self.manifest: Manifest | None = None
@@ -34,13 +42,35 @@ class HostCopy:
     def model(self) -> StagedModel:
         """The copy's version, folder and weights, to pass to an engine. A version must have been loaded."""
         assert self.manifest
-        return StagedModel(self.manifest.version, self.model_folder, self.weights, self._unused)
+        return StagedModel(self.manifest.version, self.model_folder, self.weights, self._unused, self._elsewhere)
+
+    def needed_blobs(self, hop: ChainHop) -> list[Blob]:
+        """Those of a hop's stored objects that hold anything of this copy."""
+        names = list(self.weights.bits)
+        if hop.as_snapshot and hop.manifest.snapshot:
+            specs = hop.manifest.snapshot.tensors
+            names = sorted(spec.name for spec in set(specs).difference(self._others_experts(specs)))
+        elif not self._elsewhere:
+            return hop.blobs()
+        return [
+            blob
+            for blob in hop.blobs()
+            if not isinstance(blob, Shard) or bisect_left(names, blob.start[0]) < bisect_right(names, blob.stop[0])
+        ]
+
+    def _others_experts(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """The tensors of the experts outside this copy's share. Experts that the files stack are never left out."""
+        part, parts = self._expert_share
+        experts = {spec: int(match[1]) for spec in specs if (match := _EXPERT.search(spec.name))}
+        count = 1 + max(experts.values(), default=0)
+        return [spec for spec, expert in experts.items() if expert * parts // count != part]
 
     def load_snapshot(self, manifest: Manifest, fetch: Fetch) -> None:
         """Replace the copy with the manifest's snapshot, and discard all patches."""
         self.manifest = None
         self.discard_patches()
-        self.weights = load_snapshot(manifest, fetch, self.model_folder)
+        self._elsewhere = self._others_experts(manifest.snapshot.tensors if manifest.snapshot else ())
+        self.weights = load_snapshot(manifest, fetch, self.model_folder, self._elsewhere)
         self._unused = frozenset(manifest.snapshot.unused if manifest.snapshot else ())
         self.manifest = manifest
 
@@ -51,7 +81,7 @@ class HostCopy:
         check_follows(self.manifest, manifest)
         assert manifest.delta
         # `fetch` checks a shard's checksum. Check them all before changing any weight, and keep none in memory.
-        for shard in manifest.delta.shards:
+        for shard in self.needed_blobs(ChainHop(manifest=manifest, as_snapshot=False)):
             fetch(shard)
         self._patch_folder.mkdir(parents=True, exist_ok=True)
         path = self._patch_folder / f"{manifest.version}.patch"
@@ -64,6 +94,7 @@ class HostCopy:
                 fetch,
                 self.weights,
                 lambda applied: append_change(file, self.weights, applied.chunk, applied.changed),
+                self._elsewhere,
             )
             end_patch(file)
         self.manifest = manifest
@@ -76,6 +107,10 @@ class HostCopy:
         if not needed or not set(needed) <= self._patches.keys():
             return None
         return Patches(paths=[self._patches[patch_version] for patch_version in needed], base_version=str(version))
+
+    def keep_last_patches(self, count: int) -> None:
+        for version in sorted(self._patches)[:-count]:
+            self._patches.pop(version).unlink()
 
     def discard_patches(self) -> None:
         self._patches.clear()

@@ -7,7 +7,7 @@ Both are stored as shards: objects that hold one frame (an encoded record) for e
 
 import shutil
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -20,7 +20,7 @@ from swe_events.weights.frames import Applied, Frame, apply_frame, apply_frames,
 from swe_events.weights.manifest import SHARD_MAGIC, Blob, Manifest, Shard, Snapshot
 from swe_events.weights.rank_weights import RankWeights
 from swe_events.weights.tensor_file import WEIGHTS_FILE, create_tensor_file
-from swe_events.weights.tensors import BadWeights, Weights, all_chunks, combine_digests
+from swe_events.weights.tensors import BadWeights, Chunk, TensorSpec, Weights, all_chunks, combine_digests
 
 Fetch = Callable[[Blob], bytes]
 """A function that returns a stored object's bytes, after checking their size and checksum."""
@@ -112,18 +112,24 @@ def apply_shards(
     fetch: Fetch,
     target: Weights,
     on_chunk: Callable[[Applied], None] | None = None,
+    elsewhere: Sequence[TensorSpec] = (),
 ) -> None:
     """Turn `target` into the manifest's version, in place, and verify every bit of the result.
 
     `shards` come from the manifest's snapshot or delta. `on_chunk` is called after each chunk, with what changed in it.
+    If some of the version's tensors are held `elsewhere`, only the shards with the others are read. The version's own
+    checksum cannot be computed then, so the result is verified by those of its shards and its chunks.
     """
     digests = []
     frames = _frames(shards, fetch)
+    if elsewhere:
+        specs = sorted([*target.specs, *elsewhere], key=lambda spec: spec.name)
+        frames = (frame for _, frame in _frames_of(set(target.chunks), all_chunks(specs), shards, fetch))
     for applied in apply_frames(frames, target, f"version {manifest.version}", None, locate=on_chunk is not None):
         digests.append(applied.digest)
         if on_chunk:
             on_chunk(applied)
-    if combine_digests(target.specs, digests) != manifest.checksum:
+    if not elsewhere and combine_digests(target.specs, digests) != manifest.checksum:
         raise BadWeights(f"version {manifest.version} is corrupt: its weights do not match its checksum")
 
 
@@ -140,19 +146,23 @@ def _write_files(snapshot: Snapshot, fetch: Fetch, folder: Path) -> None:
         (folder / name).write_bytes(fetch(blob))
 
 
-def load_snapshot(manifest: Manifest, fetch: Fetch, folder: Path) -> Weights:
-    """Write the manifest's snapshot as a Hugging Face model folder, and return its weights mapped for writing."""
+def load_snapshot(manifest: Manifest, fetch: Fetch, folder: Path, elsewhere: Sequence[TensorSpec] = ()) -> Weights:
+    """Write the manifest's snapshot as a Hugging Face model folder, and return its weights mapped for writing.
+
+    The tensors that are held `elsewhere` are left out.
+    """
     if manifest.snapshot is None:
         raise BadWeights(f"version {manifest.version} has no snapshot")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / WEIGHTS_FILE).unlink(missing_ok=True)
-    size = sum(spec.size for spec in manifest.snapshot.tensors)
+    specs = set(manifest.snapshot.tensors).difference(elsewhere)
+    size = sum(spec.size for spec in specs)
     free = shutil.disk_usage(folder).free
     if size > free:
         raise BadWeights(f"version {manifest.version} claims a size of {size:,} bytes, but {folder} has {free:,} free")
     _write_files(manifest.snapshot, fetch, folder)
-    weights = create_tensor_file(folder / WEIGHTS_FILE, manifest.snapshot.tensors)
-    apply_shards(manifest, manifest.snapshot.shards, fetch, weights)
+    weights = create_tensor_file(folder / WEIGHTS_FILE, specs)
+    apply_shards(manifest, manifest.snapshot.shards, fetch, weights, elsewhere=elsewhere)
     return weights
 
 
@@ -175,18 +185,25 @@ def read_rank_weights(store: Store, version: int, weights: RankWeights, current:
     """
     model_chunks = all_chunks(weights.specs)
     wanted = set(weights.chunks)
-    starts = [(chunk.spec.name, chunk.start) for chunk in model_chunks]
     for hop in path_to(store, version, current):
         source = f"version {hop.manifest.version}"
         snapshot = hop.manifest.snapshot
         if snapshot and snapshot.tensors != weights.specs:
             raise BadWeights(f"{source} has other tensors than this model; was it published by another trainer?")
-        for shard in (blob for blob in hop.blobs() if isinstance(blob, Shard)):
-            chunks = model_chunks[bisect_left(starts, shard.start) : bisect_left(starts, shard.stop)]
-            if not wanted.isdisjoint(chunks):
-                for chunk, frame in zip(chunks, _frames([shard], fetch_from(store)), strict=True):
-                    if chunk in wanted:
-                        apply_frame(frame, chunk, weights[chunk], source, locate=False)
+        shards = [blob for blob in hop.blobs() if isinstance(blob, Shard)]
+        for chunk, frame in _frames_of(wanted, model_chunks, shards, fetch_from(store)):
+            apply_frame(frame, chunk, weights[chunk], source, locate=False)
+
+
+def _frames_of(
+    wanted: set[Chunk], model_chunks: list[Chunk], shards: list[Shard], fetch: Fetch
+) -> Iterator[tuple[Chunk, Frame]]:
+    """The frames of the `wanted` chunks, in order. Only the shards that hold any are read."""
+    starts = [(chunk.spec.name, chunk.start) for chunk in model_chunks]
+    for shard in shards:
+        chunks = model_chunks[bisect_left(starts, shard.start) : bisect_left(starts, shard.stop)]
+        if not wanted.isdisjoint(chunks):
+            yield from (pair for pair in zip(chunks, _frames([shard], fetch), strict=True) if pair[0] in wanted)
 
 
 def _was_removed(store: Store, hop: ChainHop) -> bool:

@@ -6,6 +6,7 @@ A node (the service that delivers weights to one machine) writes it for the engi
 import mmap
 import struct
 from collections.abc import Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -25,6 +26,16 @@ _ENTRY = struct.Struct("<16sQIH?x")
 _END = _ENTRY.pack(b"", 0, 0, 0, False)
 _DENSE_FRACTION = 0.25
 """If more than this fraction of a chunk (a slice of a tensor) changed, the patch holds the whole chunk."""
+
+
+class PluginJob(StrEnum):
+    """What our SGLang plugin does on each rank while the engine generates."""
+
+    CHECKSUM = "swe_events_checksum"
+    STAGE = "swe_events_stage"
+    """Read and check the rank's patch."""
+    USE_FOLDER = "swe_events_use_folder"
+    """Have the next reload read the rank's own model folder."""
 
 
 class Patches(BaseModel):

@@ -12,7 +12,7 @@ from swe_events.config import load_config
 from swe_events.config.loading import with_settings
 from swe_events.engines.client import connect_engines
 from swe_events.engines.pool import open_engine_pool
-from swe_events.engines.sglang.audit import audit
+from swe_events.engines.sglang.audit import audit, combine
 from swe_events.engines.sglang.updater import SglangUpdater
 from swe_events.store.folder import FolderStore
 from swe_events.weight_sync.engine_sync import EngineSync
@@ -52,6 +52,10 @@ class Rig:
     def stage(self, share=0.05, flip=1):
         self.copy.stage_delta(self.versions.publish(share=share, flip=flip), fetch_from(self.store))
 
+    def stage_weights(self, weights):
+        manifest = self.versions.publisher.publish_next(self.copy.manifest, self.copy.weights, weights, step=1)
+        self.copy.stage_delta(manifest, fetch_from(self.store))
+
     def engine_pool(self, **settings):
         return open_engine_pool(with_settings(self.config, settings), self.model)
 
@@ -60,7 +64,8 @@ class Rig:
         return load_stock(folder).requires_grad_(False)
 
     async def audit(self):
-        return audit(self.copy.model, await self.engine.checksums(), await self.engine.server_info(), [])
+        server_info = await self.engine.server_info()
+        return combine([audit(self.copy.model, await self.engine.checksums(), server_info, [])[1]], server_info)
 
 
 @asynccontextmanager

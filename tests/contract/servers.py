@@ -1,7 +1,7 @@
 """Real SGLang and Dynamo processes, if `tests/contract/run` has installed them."""
 
 import os
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -29,13 +29,22 @@ FLAGS = {
     "kimi_k2": [_TRITON_PREFILL],
     "kimi_k25": [_TRITON_PREFILL, "--disable-multimodal"],
     "gpt_oss": ["--attention-backend=triton"],
-    "gemma4": ["--attention-backend=triton", "--skip-tokenizer-init"],  # The tiny model has no image processor.
+    "gemma4": ["--attention-backend=triton", "--disable-multimodal"],
     **{name: ["--disable-radix-cache"] for name in ("qwen3_next", "nemotron_h", "granitemoehybrid", "kimi_linear")},
     **{name: ["--disable-radix-cache", "--disable-multimodal"] for name in ("qwen3_5", "qwen3_5_moe")},
 }
 # Sizes that SGLang's code takes for granted. They are the real models'.
 _LATENT_HEADS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-SHAPES = {"kimi_k2": _LATENT_HEADS, "kimi_k25": _LATENT_HEADS, "nemotron_h": {"n_groups": 8}}
+# On a CPU it pads each rank's share of an expert to 32 rows.
+_WIDE_EXPERTS = {"moe_intermediate_size": 64}
+SHAPES = {
+    **dict.fromkeys(("kimi_k2", "kimi_k25"), _LATENT_HEADS | _WIDE_EXPERTS),
+    **dict.fromkeys(("glm4_moe", "qwen3_next", "qwen3_5_moe", "gemma4", "kimi_linear"), _WIDE_EXPERTS),
+    "nemotron_h": _WIDE_EXPERTS | {"n_groups": 8},
+    "granitemoehybrid": {"mamba_n_groups": 8},
+    # Its Triton kernels leave out the window's oldest token when they decode, so no request here may fill the window.
+    "gpt_oss": {"sliding_window": 128},
+}
 
 
 async def wait_for(child, url, text=""):
@@ -66,10 +75,27 @@ def _launch(config, model, port, ranks, flags):
 
 
 @asynccontextmanager
-async def sglang_server(config, model, logs, ranks=1, flags=()):
-    """Started as `run` would start it. Yields its address."""
+async def sglang_on_two_machines(config, model, logs, flags):
+    """Two servers of one rank each, which form one engine. Yields the address of the first."""
+    *ports, rendezvous = free_ports(3)
+    async with AsyncExitStack() as stack:
+        children = []
+        for number, port in enumerate(ports):
+            own = ["--nnodes=2", f"--node-rank={number}", f"--dist-init-addr=127.0.0.1:{rendezvous}"]
+            launch = _launch(config, model, port, 2, [*flags, *own])
+            child = started(f"machine-{number}", launch.command, launch.environment, logs)
+            children.append(await stack.enter_async_context(child))
+        await wait_for(children[0], f"http://127.0.0.1:{ports[0]}/ready")
+        yield f"http://127.0.0.1:{ports[0]}"
+
+
+@asynccontextmanager
+async def sglang_server(config, model, logs, ranks=1, flags=(), script=None):
+    """Started as `run` would start it, or through a `script`. Yields its address."""
     [port] = free_ports(1)
     launch = _launch(config, model, port, ranks, flags)
+    if script:
+        launch.command[2:4] = [str(script)]
     async with started("sglang", launch.command, launch.environment, logs) as child:
         await wait_for(child, f"http://127.0.0.1:{port}/ready")
         yield f"http://127.0.0.1:{port}"

@@ -8,6 +8,7 @@ import pytest
 from swe_events.config import load_config
 from swe_events.engines.errors import EngineUnavailable
 from swe_events.engines.generation import GenerationRequest
+from swe_events.engines.sglang.layout import is_in_tower
 from swe_events.errors import RunError
 from swe_events.events import Sampling
 from tests.contract.rig import endless_model, open_rig
@@ -57,13 +58,17 @@ async def test_update_leaves_every_tensor_as_a_full_load_would(tmp_path, checked
         derived = [name for name in after[0].by_name if re.search(r"gemma_weight|router\.norm|\.A$", name)]
         assert [name for name in derived if after[0].by_name[name] == before[0].by_name[name]] == []
         await rig.updater.engine.load(rig.copy.model)
-        assert await rig.engine.checksums() == after
+        assert text_model(await rig.engine.checksums()) == text_model(after)
 
         if family in MISSING_KERNEL:  # Once SGLang samples from it, it belongs in `test_contract.SAMPLED`.
             sampling = Sampling(temperature=1, top_p=1, top_k=1024, max_new_tokens=2, seed=0)
             with suppress(EngineUnavailable):
                 await rig.engine.generate([GenerationRequest([9, 10, 11], sampling)], [], 2)
             await eventually(lambda: MISSING_KERNEL[family] in scheduler_failure(tmp_path / "sglang.log"))
+
+
+def text_model(ranks):
+    return [{name: checksum for name, checksum in rank.by_name.items() if not is_in_tower(name)} for rank in ranks]
 
 
 def scheduler_failure(log):

@@ -14,8 +14,9 @@ from swe_events.config.settings import ControllerConfig
 from swe_events.engines.client import EngineClient, RankChecksums, ServerInfo
 from swe_events.engines.errors import EngineRefused
 from swe_events.engines.interface import StagedModel
+from swe_events.engines.sglang import rank_patches
 from swe_events.engines.sglang.layout import RankLayout
-from swe_events.engines.sglang.rank_patches import write_rank_patch
+from swe_events.engines.sglang.rank_patches import RankPatcher
 from swe_events.engines.sglang.updater import SglangUpdater
 from swe_events.weights.patch import Patches, Write, append_write, begin_patch, end_patch, read_patch
 from swe_events.weights.tensors import TensorSpec, Weights
@@ -96,8 +97,13 @@ def test_rank_patch_turns_a_ranks_old_parameters_into_its_new(tmp_path_factory, 
                 each.reshape(-1)[start + (np.arange(count) if positions is None else positions)] = values
                 append_write(file, Write(name, "BF16", start, positions, values))
             end_patch(file)
-    layout = RankLayout(SPECS.values(), CONFIG, rank=1, ranks=2)
-    write_rank_patch([folder / "1", folder / "2"], {name: layout.parameter(name) for name in held}, folder / "rank")
+    layouts = [RankLayout(SPECS.values(), CONFIG, rank, ranks=2) for rank in range(2)]
+    with pytest.MonkeyPatch.context() as patch:
+        if seed % 2:  # As if the parameters had billions of elements.
+            patch.setattr(rank_patches, "_WINDOW", 8)
+            patch.setattr(rank_patches, "_WRITE_ELEMENTS", 2)
+        patcher = RankPatcher([{name: layout.parameter(name) for name in held} for layout in layouts])
+        patcher.write([folder / "1", folder / "2"], [folder / "other", folder / "rank"])
     for write in read_patch(folder / "rank"):
         held[write.tensor][write.start + write.positions] = write.values
     assert all(np.array_equal(held[name], each.flatten()) for name, each in second_rank_of_two(weights).items())
@@ -124,6 +130,7 @@ def engine_holding(staged, *other_tensors):
     engine = create_autospec(EngineClient, instance=True, url="http://engine")
     engine.server_info.return_value = ServerInfo(is_local=False, overlaps_steps=False, expert_parallel_size=1)
     engine.checksums.return_value = [RankChecksums(checksums | dict.fromkeys(other_tensors, "0"), 1, 2)]
+    engine.run_in_plugin.return_value = engine.checksums.return_value
     return engine
 
 

@@ -15,7 +15,7 @@ from swe_events.config import load_config
 from swe_events.engines.client import RankChecksums, ServerInfo
 from swe_events.engines.errors import EngineRefused
 from swe_events.engines.local.parameters import Parameters
-from swe_events.engines.sglang.audit import audit
+from swe_events.engines.sglang.audit import audit, combine
 from swe_events.errors import SUPERVISED, RunError
 from swe_events.models.building import empty_model, load_model
 from swe_events.store.folder import FolderStore
@@ -148,10 +148,10 @@ def test_vision_tower_has_no_parameters_and_only_it_may_be_absent_from_an_engine
     parameters = Parameters(model, keep_spare=False)
     parameters.load_folder(copy.model_folder)
     checksums = parameters.checksums(None)
-    audit(copy.model, [RankChecksums(checksums, 0, 1)], LOCAL, [])
+    assert audit(copy.model, [RankChecksums(checksums, 0, 1)], LOCAL, [])[1].absent == []
     del checksums["language_model.lm_head.weight"]
     with pytest.raises(EngineRefused, match=r"no parameter .* language_model\.lm_head\.weight"):
-        audit(copy.model, [RankChecksums(checksums, 0, 1)], LOCAL, [])
+        combine([audit(copy.model, [RankChecksums(checksums, 0, 1)], LOCAL, [])[1]], LOCAL)
 
 
 def test_run_resumes_with_the_names_it_was_published_under(tmp_path):

@@ -16,42 +16,39 @@ from swe_events.engines.errors import EngineRefused
 from swe_events.engines.interface import StagedModel
 from swe_events.engines.sglang.layout import Block, Parameter, RankLayout, is_in_tower
 from swe_events.models.hub import read_config
-from swe_events.models.packed_format import packed_matrices
-from swe_events.weights.tensors import Bits, TensorSpec, Weights
+from swe_events.weights.tensors import Bits, TensorSpec, Weights, in_parallel
 
 _SGLANG_HINT = (
     "; start SGLang with a --dtype that holds model.dtype, or name in controller.audit_skip what its kernels repack"
 )
 
 # The endings of SGLang's buffers that hold no published tensor. `plugin.py` recomputes those that depend on one.
-_CONSTANT = (".root_size", ".v_norm.weight", ".embed_scale")
+_CONSTANT = (".root_size", ".v_norm.weight", ".embed_scale", "input_scale")
 _STALE_AFTER_RELOAD = (".router.norm.weight",)  # Gemma 4 folds the router's scale in once, at its first forward pass.
 _REFRESHED_BY_PLUGIN = (".gemma_weight", *_STALE_AFTER_RELOAD)
 
 
-class Audit(NamedTuple):
-    """What an audit that passed found out about the engine."""
+class Findings(NamedTuple):
+    """What an audit that passed found out about some ranks of an engine."""
 
-    layouts: dict[int, dict[str, Parameter]]
-    """Each tensor-parallel rank's parameters, in the layout that the matching checksums have confirmed."""
+    absent: list[str]
+    """The published tensors that the text model reads, and that none of these ranks holds."""
     unverified: list[str]
     """The engine's tensors that no rule covers. A patch could leave them stale, so only a reload may update it."""
     needs_plugin: list[str]
     """The engine's tensors that even a reload leaves stale, unless our plugin is installed."""
 
 
-def audit(model: StagedModel, ranks: Sequence[RankChecksums], server_info: ServerInfo, skip: Sequence[str]) -> Audit:
-    """Raise `EngineRefused` unless the engine holds the model's weights, ignoring names that match a `skip` pattern.
+def audit(
+    model: StagedModel, ranks: Sequence[RankChecksums], server_info: ServerInfo, skip: Sequence[str]
+) -> tuple[dict[int, dict[str, Parameter]], Findings]:
+    """Raise `EngineRefused` unless the ranks hold the model's weights, ignoring names that match a `skip` pattern.
 
-    Only the text model is checked, as nothing else is trained or sampled from.
+    Returns each rank's parameters, in the layout that the checksums have confirmed. Only the text model is checked, as
+    nothing else is trained or sampled from.
     """
     config = read_config(model.folder)
-    # On SGLang, skip NVFP4 (4-bit) tensors: its kernels rearrange their bytes, so the checksums would never match.
-    repacked = (
-        {} if server_info.is_local else {n for m, p in packed_matrices(model.weights.bits).items() for n in p.names(m)}
-    )
-    published = [spec for spec in model.weights.specs if spec.name not in repacked]
-    hint = "" if server_info.is_local else _SGLANG_HINT
+    published = [*model.weights.specs, *model.elsewhere]
 
     def checked(name: str) -> bool:
         return not any(fnmatchcase(name, pattern) for pattern in skip)
@@ -59,24 +56,39 @@ def audit(model: StagedModel, ranks: Sequence[RankChecksums], server_info: Serve
     layouts = {rank.tp_rank: _layout(published, config, rank, server_info) for rank in ranks}
     parameters = [parameter for layout in layouts.values() for parameter in layout.values()]
     held = {block.source.name for parameter in parameters for block in parameter.blocks}
-    needed = [spec.name for spec in published if spec.name not in model.unused]
-    missing = [name for name in needed if name not in held and checked(name)]
-    if missing:
-        raise EngineRefused(f"it has no parameter that we know to hold {missing[0]}{hint}")
-    unverified = set()
-    for rank in ranks:
-        exact = {name: each for name, each in layouts[rank.tp_rank].items() if each.is_exact and checked(name)}
-        wrong = [name for name, each in exact.items() if not _matches(model.weights, each, rank.by_name[name])]
-        if wrong:
-            raise EngineRefused(
-                f"{len(wrong)} of its tensors differ from version {model.version}, such as {wrong[0]}{hint}"
-            )
-        unverified |= {name for name in rank.by_name.keys() - exact.keys() if checked(name) and not is_in_tower(name)}
-    return Audit(
-        layouts,
-        sorted(name for name in unverified if not name.endswith(_CONSTANT + _REFRESHED_BY_PLUGIN)),
-        sorted(name for name in unverified if name.endswith(_STALE_AFTER_RELOAD)),
+    if lacking := held - model.weights.bits.keys():
+        raise EngineRefused(
+            f"a rank holds {min(lacking)}, which its node does not; start SGLang with an --ep-size that is a multiple "
+            "of the number of machines, or unset node.own_experts_only"
+        )
+    exact = [
+        (rank, name, parameter)
+        for rank in ranks
+        for name, parameter in layouts[rank.tp_rank].items()
+        if parameter.is_exact and checked(name)
+    ]
+    matches = in_parallel(lambda job: _matches(model.weights, job[2], job[0].by_name[job[1]]), exact, None)
+    if wrong := [name for (_, name, _), is_right in zip(exact, matches, strict=True) if not is_right]:
+        hint = "" if server_info.is_local else _SGLANG_HINT
+        raise EngineRefused(
+            f"{len(wrong)} of its tensors differ from version {model.version}, such as {wrong[0]}{hint}"
+        )
+    others = {name for rank in ranks for name in rank.by_name} - {name for _, name, _ in exact}
+    unverified = sorted(name for name in others if checked(name) and not is_in_tower(name))
+    return layouts, Findings(
+        sorted(filter(checked, {spec.name for spec in published} - held - model.unused)),
+        [name for name in unverified if not name.endswith(_CONSTANT + _REFRESHED_BY_PLUGIN)],
+        [name for name in unverified if name.endswith(_STALE_AFTER_RELOAD)],
     )
+
+
+def combine(by_machine: Sequence[Findings], server_info: ServerInfo) -> Findings:
+    """The findings for a whole engine. Raises `EngineRefused` if none of its ranks holds some tensor."""
+    absent, unverified, needs_plugin = (list(map(set, lists)) for lists in zip(*by_machine, strict=True))
+    if missing := set.intersection(*absent):
+        hint = "" if server_info.is_local else _SGLANG_HINT
+        raise EngineRefused(f"it has no parameter that we know to hold {min(missing)}{hint}")
+    return Findings([], sorted(set.union(*unverified)), sorted(set.union(*needs_plugin)))
 
 
 def _layout(

@@ -25,10 +25,10 @@ _RENAMES = (
 )
 _TOWERS = re.compile(r"(visual|(vision|audio)_tower|embed_(vision|audio)|(mm|multi_modal)_projector)\.")
 _SPLIT_BY_ROWS = re.compile(
-    r"\.(q_proj|q_b_proj|kv_b_proj|up_proj|in_proj_qkvz|in_proj_ba)\.(weight|bias)$"
+    r"\.(q_proj|q_b_proj|kv_b_proj|up_proj|in_proj_qkvz|in_proj_ba)\.(weight\w*|bias)$"
     r"|\.(sinks|A_log|dt_bias|D|(mixer|mamba)\.norm\.weight)$"
 )
-_SPLIT_BY_COLUMNS = re.compile(r"\.(o_proj|out_proj|down_proj|output_linear)\.weight$")
+_SPLIT_BY_COLUMNS = re.compile(r"\.(o_proj|out_proj|down_proj|output_linear)\.weight\w*$")
 
 # The modules that each fused one joins: first those that are split over the ranks by rows, then those held whole.
 _FUSED: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -84,12 +84,12 @@ class Block(NamedTuple):
         return len(Block.whole(self.source).columns)
 
     def row_part(self, part: int, parts: int) -> "Block":
-        """Part number `part` of the block, when its rows are split evenly into `parts`."""
-        return self._replace(rows=_part(self.rows, part, parts))
+        """Part number `part` of the block, when its rows are split evenly into `parts`. A global scale is not split."""
+        return self if self.size == 1 else self._replace(rows=_part(self.rows, part, parts))
 
     def column_part(self, part: int, parts: int) -> "Block":
         """Part number `part` of the block, when its columns are split evenly into `parts`."""
-        return self._replace(columns=_part(self.columns, part, parts))
+        return self if self.size == 1 else self._replace(columns=_part(self.columns, part, parts))
 
     def sections(self, sizes: Sequence[int]) -> list["Block"]:
         """The block cut into consecutive sections, with these numbers of rows."""
@@ -214,7 +214,9 @@ class RankLayout:
         """This rank's share of a layer's experts: `w13_weight` (gate and up), `w2_weight` (down), or their biases."""
         parts = self._ranks // self._expert_groups
         group, part = divmod(self._rank, parts)
-        experts = self._expert_blocks(layer, parameter)
+        # The codes and scales of quantised experts have a suffix, which the published names have too.
+        parameter, suffix = re.sub(r"^(w\d+_weight(?:_bias)?)", r"\1 ", parameter).partition(" ")[::2]
+        experts = self._expert_blocks(layer, parameter, suffix)
         own = [block for number in _part(range(len(experts)), group, self._expert_groups) for block in experts[number]]
         if parameter == "w2_weight_bias":  # The ranks' outputs are summed, so only the first of them adds it.
             no_rows = own[0]._replace(rows=range(0))
@@ -223,23 +225,25 @@ class RankLayout:
         by_columns = parameter == "w13_weight_bias" or (parameter == "w2_weight") != own[0].is_transposed
         return Parameter([(block.column_part if by_columns else block.row_part)(part, parts) for block in own])
 
-    def _expert_blocks(self, layer: str, parameter: str) -> list[list[Block]]:
+    def _expert_blocks(self, layer: str, parameter: str, suffix: str) -> list[list[Block]]:
         """For each expert, its blocks in the parameter, whether the files stack the experts or keep them apart."""
         stacked, apart = _EXPERT_NAMES[parameter]
         for name in stacked:
-            if f"{layer}.{name}" in self._published:
-                stack = self._block(f"{layer}.{name}")
+            if f"{layer}.{name}{suffix}" in self._published:
+                stack = self._block(f"{layer}.{name}{suffix}")
                 count = stack.source.shape[0]
                 experts = [stack.row_part(number, count) for number in range(count)]
                 if self._config.get("model_type") == "gpt_oss":  # [in, out], with gate and up interleaved.
                     return [[expert._replace(is_transposed=len(stack.source.shape) == 3)] for expert in experts]
                 halves = 2 if parameter == "w13_weight" else 1
                 return [[expert.row_part(half, halves) for half in range(halves)] for expert in experts]
-        names = [name for name in apart if f"{layer}.experts.0.{name}.weight" in self._published]
+        names = [
+            f"{name}.weight{suffix}" for name in apart if f"{layer}.experts.0.{name}.weight{suffix}" in self._published
+        ]
         if not names:
             raise KeyError(parameter)
         count = self._published[f"{layer}.gate.weight"].shape[0]
-        return [[self._block(f"{layer}.experts.{number}.{name}.weight") for name in names] for number in range(count)]
+        return [[self._block(f"{layer}.experts.{number}.{name}") for name in names] for number in range(count)]
 
 
 def _split(name: str) -> tuple[str, str, str]:

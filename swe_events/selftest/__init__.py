@@ -1,0 +1,1 @@
+"""Checking an accelerator against the CPU, with no network, broker or download."""
