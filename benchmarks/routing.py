@@ -4,6 +4,7 @@ The engine serves a copy with noise on its weights, and the trainer scores the s
 """
 
 import argparse
+import gc
 import tempfile
 from pathlib import Path
 
@@ -19,8 +20,8 @@ from swe_events.tasks.builtin.functions import builtin_tasks
 from swe_events.trainer.learner import Learner
 from swe_events.trainer.partition import RankBatch
 from tests.builders import STEP_SETTINGS
-from tests.learning import load_sharded_policy
-from tests.mixtures import RAMBLE, perturb, replay_differences, sample_batch
+from tests.learning import ALONE, load_learner, load_sharded_policy
+from tests.mixtures import RAMBLE, is_router, perturb, replay_differences, sample_batch
 from tests.tiny import MIXTURES, make_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -46,12 +47,29 @@ def report(name: str, folder: Path, tasks: list[Task], scratch: Path) -> None:
     )
 
 
+def take_a_step(folder: Path, tasks: list[Task]) -> None:
+    """One step with Muon in fp32, on episodes that the local engine sampled from the same weights."""
+    batch = anyio.run(sample_batch, folder, tasks, 2, 24)
+    gc.collect()
+    learner = load_learner(folder, ALONE, "model.dtype=float32", "trainer.optimizer=muon")
+    router = next(master for name, master in learner.masters.items() if is_router(name))
+    before = router.clone()
+    metrics, skipped = learner.step(batch, STEP_SETTINGS, {0: 0})
+    assert not skipped and not torch.equal(router, before)
+    print(metrics.model_dump(include={"kl_mismatch", "max_log_ratio", "rerouted_share", "grad_norm", "unique_tokens"}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny-only", action="store_true", help=f"leave out {GRANITE}, which needs 18 GB of memory")
-    tiny_only = parser.parse_args().tiny_only
+    parser.add_argument("--step", action="store_true", help=f"only train {GRANITE} for a step")
+    given = parser.parse_args()
     silence_logs()
     transformers.logging.disable_progress_bar()
+    tasks = [task.model_copy(update={"stop": []}) for task in builtin_tasks()[::160]]
+    if given.step:
+        take_a_step(fetch_model(GRANITE), tasks[:4])
+        return
     print(
         "| Model | Logits | Gradients | Router's gradient | Tokens | Rerouted | KL, no replay | KL, replay | Factor |"
     )
@@ -61,8 +79,7 @@ def main() -> None:
             report(
                 family, make_model(Path(scratch, family), warm_up_steps=0, family=family), [RAMBLE] * 32, Path(scratch)
             )
-        if not tiny_only:
-            tasks = [task.model_copy(update={"stop": []}) for task in builtin_tasks()[::160]]
+        if not given.tiny_only:
             report("granite-3.1-1b-a400m", fetch_model(GRANITE), tasks, Path(scratch))
 
 

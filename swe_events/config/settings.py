@@ -140,7 +140,7 @@ class TrainerConfig(Section):
     """Keep the master weights and the optimiser in the host's memory. That halves a GPU's 16 bytes a parameter."""
     lora_rank: int = Field(0, ge=0, le=1024)
     """Freeze the model, and train LoRA adapters of this rank on its layers' matrices. 0 trains all weights."""
-    lora_rate_factor: float = Field(20, gt=0)
+    lora_rate_factor: float = Field(10, gt=0)
     """Adapters learn at this multiple of `learning_rate`, so that one rate suits both kinds of training."""
     warmup_steps: int = Field(3, ge=0)
     """Steps over which the learning rate rises linearly."""

@@ -33,17 +33,16 @@ class StagedWrite(NamedTuple):
             target.scatter_(0, self.positions, self.values)
 
 
-def stage(write: Write, parameter: Tensor | None, within: range | None = None) -> StagedWrite:
+def stage(write: Write, parameter: Tensor, within: range) -> StagedWrite:
     """Check that a write fits the parameter, and convert it to tensors. Raises `BadWeights` if it does not fit.
 
     `within` is the range of the parameter's elements that the write's tensor occupies, as when a parameter stacks
-    several experts' matrices. By default, it is the whole parameter.
+    several experts' matrices.
     """
-    span = within or range(0 if parameter is None else parameter.numel())
-    if parameter is None or not parameter.is_contiguous() or write.dtype not in FLOAT_DTYPES or write.stop > len(span):
+    if not parameter.is_contiguous() or write.dtype not in FLOAT_DTYPES or write.stop > len(within):
         raise BadWeights(f"{write.tensor} ({write.dtype}) does not fit this model")
     values = as_tensor(write.values, write.dtype)
     if write.positions is None:
-        return StagedWrite(parameter, span.start + write.start, None, values)
+        return StagedWrite(parameter, within.start + write.start, None, values)
     positions = torch.from_numpy(write.positions.astype("int64")).to(parameter.device)
-    return StagedWrite(parameter, span.start + write.start, positions, values.to(parameter.data))
+    return StagedWrite(parameter, within.start + write.start, positions, values.to(parameter.data))

@@ -103,10 +103,14 @@ def allocate(module: nn.Module, device: torch.device) -> None:
 
     Unlike `to_empty`, this keeps tied parameters tied, and keeps the buffers' values.
     """
-    for parameter in module.parameters():
-        if parameter.is_meta:
-            allocated = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, allocated)
+    allocated = {
+        parameter: nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+        for parameter in module.parameters()
+        if parameter.is_meta
+    }
+    for owner in module.modules():
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            owner._parameters[name] = allocated.get(parameter, parameter)
     for buffer in module.buffers():
         buffer.data = buffer.data.to(device)
 

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -21,6 +22,8 @@ from swe_events.models.experts import ExpertShape
 
 _aten = torch.ops.aten
 _FACTORIES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.zeros, _aten.ones, _aten.full}
+_DEVICE_OF = torch.ops.prim.device.default
+_META = torch.device("meta")
 _REAL_DTYPES = {torch.int64, torch.int32, torch.bool}
 
 
@@ -73,6 +76,10 @@ class FakeRun(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, nn.Parameter, FakeTensor) for kind in types):
             return NotImplemented  # A DTensor comes back here with its local tensor.
+        if active_fake_mode():  # A DTensor is working out a result's shape, on whole tensors that never exist.
+            return function(*args, **kwargs or {})
+        if function is _DEVICE_OF:  # Most calls are this one.
+            return args[0].fake_device
         if time.monotonic() - self._started > self._timeout_s:
             raise TimeoutError(f"it takes over {self._timeout_s:g} s")
         result = self._compute(function, FakeTensor in types, args, kwargs or {})
@@ -88,6 +95,8 @@ class FakeRun(TorchDispatchMode):
             return self._create(function, args, kwargs) if is_factory else function(*args, **kwargs)
         if function is _aten._local_scalar_dense.default:
             return 1.0 if args[0].is_floating_point() else 1
+        if function is _aten._to_copy.default and kwargs.get("device") == _META:  # A plain meta tensor is faster.
+            return torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=_META)
         with self._fake:
             result = function(*args, **kwargs)
         if function is _aten.topk.default and self._experts:
@@ -99,7 +108,7 @@ class FakeRun(TorchDispatchMode):
     def _create(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         like = args[0] if isinstance(args[0], Tensor) else None
         device = kwargs.get("device") or (like.device if like is not None else torch.device("cpu"))
-        shaped = function(*args, **kwargs | {"device": torch.device("meta")})
+        shaped = function(*args, **kwargs | {"device": _META})
         if device.type == "meta" or shaped.dtype in _REAL_DTYPES or (like is not None and not like.is_meta):
             return function(*args, **kwargs)
         with self._fake:

@@ -29,7 +29,7 @@ def qwen(tmp_path):
         (["trainer.expert_parallel=4"], 16),
         (["trainer.offload_optimizer=true"], 8),
         (["trainer.kl_weight=0.1"], 18),
-        (["trainer.lora_rank=1", "trainer.kl_weight=0.1"], 2.03),
+        (["trainer.lora_rank=1", "trainer.kl_weight=0.1"], 2.02),
     ],
 )
 def test_bytes_for_each_parameter_on_a_gpu(qwen, settings, bytes_per_parameter):

@@ -5,42 +5,24 @@ The plugin reads patches and hashes weights in a thread, while the rank generate
 SGLang passes its update routes to a rank only during a pause, so those jobs come through its weight checker's route.
 """
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel, get_serving
-from torch import Tensor
 
+from swe_events.engines.sglang.rank_writes import RankWrite, checked_write, sha256
 from swe_events.engines.sglang.repacking import loaded_tensors, repack, repacked_layers, show_loaded
 from swe_events.errors import one_line
-from swe_events.models.stored import FLOAT_DTYPES, TORCH_DTYPES, as_tensor
-from swe_events.weights.patch import RANK_PATCH_HANDLER, Patches, PluginJob, Write, read_patch
+from swe_events.weights.patch import RANK_PATCH_HANDLER, Patches, PluginJob, read_patch
 from swe_events.weights.tensors import in_parallel
 
 # A Gemma-style norm, which Qwen3.5 has too, keeps its weight plus one. Gemma 4's router keeps its scale in its norm.
 _REFRESH_METHODS = ("refresh_gemma_weight", "fuse_scale")
 _HASHING_THREADS = 4
-_HASHED_AT_ONCE = 64 << 20
-
-
-class _StagedWrite(NamedTuple):
-    """A checked write. It waits in the host's memory, as SGLang leaves little of a GPU's free."""
-
-    target: Tensor
-    positions: Tensor
-    """The bits of unsigned 32-bit numbers."""
-    values: Tensor
-
-    def apply(self) -> None:
-        device = self.target.device
-        positions = self.positions.to(device, non_blocking=True).long().bitwise_and_(0xFFFFFFFF)
-        self.target.scatter_(0, positions, self.values.to(device, non_blocking=True).to(self.target.dtype))
 
 
 class _Rank:
@@ -49,7 +31,7 @@ class _Rank:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "swe-events")
         self._job: tuple[str, Future[dict[str, str] | None]] | None = None
-        self._staged: dict[Path, list[_StagedWrite]] = {}
+        self._staged: dict[Path, list[RankWrite]] = {}
         self._folder: str | None = None
 
     def check_weights(self, original: Callable[..., Any], checker: Any, action: str, *args: Any, **kwargs: Any) -> Any:
@@ -132,31 +114,15 @@ def _postprocess(original: Callable[..., None], model: Any, *args: Any, **kwargs
                 getattr(module, method)()
 
 
-def _stage(model: Any, path: Path) -> list[_StagedWrite]:
+def _stage(model: Any, path: Path) -> list[RankWrite]:
     """Check a patch, and return the writes that need a pause. Those to a repacked layer's loaded form are done now."""
     tensors = loaded_tensors(model, dict(model.named_parameters()) | dict(model.named_buffers()))
-    writes = [(write.tensor, _checked(write, tensors.get(write.tensor))) for write in read_patch(path)]
+    writes = [(write.tensor, checked_write(write, tensors.get(write.tensor))) for write in read_patch(path)]
     repacked = repacked_layers(model)
     for name, write in writes:
         if name.rpartition(".")[0] in repacked:
             write.apply()
     return [write for name, write in writes if name.rpartition(".")[0] not in repacked]
-
-
-def _checked(write: Write, tensor: Tensor | None) -> _StagedWrite:
-    dtypes = FLOAT_DTYPES.values() if write.dtype in FLOAT_DTYPES else [TORCH_DTYPES[write.dtype]]
-    fits = tensor is not None and tensor.dtype in dtypes and tensor.is_contiguous() and write.stop <= tensor.numel()
-    if tensor is None or write.positions is None or not fits:
-        raise ValueError(f"{write.tensor} ({write.dtype}) does not fit this model")
-    target = tensor.data.view(-1)[write.start :]
-    arrays = [as_tensor(write.positions, "I32"), as_tensor(write.values, write.dtype)]
-    if target.element_size() == 1:  # torch cannot scatter 8-bit floats.
-        target = target.view(torch.uint8)
-        arrays[1] = arrays[1].view(torch.uint8)
-    if target.is_cuda:
-        with torch.cuda.device(target.device):
-            arrays = [array.pin_memory() for array in arrays]
-    return _StagedWrite(target, *arrays)
 
 
 def _checksums(checker: Any) -> dict[str, str]:
@@ -165,12 +131,4 @@ def _checksums(checker: Any) -> dict[str, str]:
 
     served = {name: tensor for name, tensor in checker._model_state() if not _is_non_persistent_buffer_name(name)}
     tensors = loaded_tensors(checker._get_model(), served)
-    return dict(zip(tensors, in_parallel(_sha256, tensors.values(), _HASHING_THREADS), strict=True))
-
-
-def _sha256(tensor: Tensor) -> str:
-    checksum = hashlib.sha256()
-    with torch.cuda.stream(torch.cuda.Stream(tensor.device)) if tensor.is_cuda else nullcontext():
-        for piece in tensor.data.reshape(-1).view(torch.uint8).split(_HASHED_AT_ONCE):
-            checksum.update(piece.cpu().numpy().data)
-    return checksum.hexdigest()
+    return dict(zip(tensors, in_parallel(sha256, tensors.values(), _HASHING_THREADS), strict=True))

@@ -148,7 +148,7 @@ def _map(
         positions[output, count] = origins[known] + row * row_stride + column * column_stride
         values[output, count] = new_values[index]
         counts[output] += is_inside
-    return int(counts.max())
+    return int(max(counts))
 
 
 def _fanout(by_rank: Sequence[Parameter | None]) -> _Fanout:
