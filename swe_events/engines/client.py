@@ -32,7 +32,7 @@ from swe_events.errors import RunError, first_problem, one_line
 from swe_events.events import KeepSets, VersionSpan
 from swe_events.events.routing import ExpertIds, to_smallest_uint
 from swe_events.models.experts import ExpertShape
-from swe_events.weights.patch import Patches, PluginJob
+from swe_events.weights.patch import JOB_STATE, Patches, PluginJob
 
 LOCAL_MARK = "swe_events_local_engine"
 """A key that only the local engine's `/server_info` has."""
@@ -74,8 +74,6 @@ class _Parallelism(BaseModel):
 class _Rank(BaseModel):
     checksums: dict[str, str]
     parallelism_info: list[_Parallelism] | None
-    per_gpu_checksum: str = ""
-    """Our plugin puts the state of its job here."""
 
     def as_checksums(self) -> RankChecksums:
         place = self.parallelism_info[0] if self.parallelism_info else _Parallelism()
@@ -191,7 +189,7 @@ class EngineClient:
         started = anyio.current_time()
         while True:
             ranks = await self._check_weights(body)
-            states = {rank.per_gpu_checksum for rank in ranks}
+            states = {rank.checksums.pop(JOB_STATE, "is unknown") for rank in ranks}
             if states == {"done"}:
                 return [rank.as_checksums() for rank in ranks]
             if failures := states - {"done", "running"}:

@@ -28,6 +28,10 @@ _DENSE_FRACTION = 0.25
 """If more than this fraction of a chunk (a slice of a tensor) changed, the patch holds the whole chunk."""
 
 
+JOB_STATE = "swe_events_job"
+"""The key, among a rank's checksums, at which our SGLang plugin reports `running`, `done` or a failure."""
+
+
 class PluginJob(StrEnum):
     """What our SGLang plugin does on each rank while the engine generates."""
 

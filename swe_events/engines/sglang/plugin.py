@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_parallel, get_serving
 from swe_events.engines.sglang.rank_writes import RankWrite, checked_write, sha256
 from swe_events.engines.sglang.repacking import loaded_tensors, repack, repacked_layers, show_loaded
 from swe_events.errors import one_line
-from swe_events.weights.patch import RANK_PATCH_HANDLER, Patches, PluginJob, read_patch
+from swe_events.weights.patch import JOB_STATE, RANK_PATCH_HANDLER, Patches, PluginJob, read_patch
 from swe_events.weights.tensors import in_parallel
 
 # A Gemma-style norm, which Qwen3.5 has too, keeps its weight plus one. Gemma 4's router keeps its scale in its norm.
@@ -47,10 +47,10 @@ class _Rank:
         reply = original(checker, "raw_checksum", names=[], role="target")
         job = self._job[1]
         if not job.done():
-            return reply | {"per_gpu_checksum": "running"}
+            return reply | {"checksums": {JOB_STATE: "running"}}
         if error := job.exception():  # Raising on one rank would leave the others waiting for its reply.
-            return reply | {"per_gpu_checksum": f"failed: {one_line(error)}"}
-        return reply | {"per_gpu_checksum": "done", "checksums": job.result() or {}}
+            return reply | {"checksums": {JOB_STATE: f"failed: {one_line(error)}"}}
+        return reply | {"checksums": {JOB_STATE: "done", **(job.result() or {})}}
 
     def _run(self, job: PluginJob, checker: Any, argument: str) -> dict[str, str] | None:
         match job:
