@@ -7,7 +7,7 @@ import runpy
 
 import torch
 from sglang.srt.layers.quantization import fp8, marlin_utils_fp4
-from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 
 
 def permuted(b_q_weight, perm, size_k, size_n, num_bits):
@@ -17,8 +17,8 @@ def permuted(b_q_weight, perm, size_k, size_n, num_bits):
 
 marlin_utils_fp4.gptq_marlin_repack = permuted
 marlin_utils_fp4.marlin_make_workspace = lambda *_: torch.zeros(8, dtype=torch.int)
-CompressedTensorsConfig._check_scheme_supported = lambda _, capability, *__, **___: capability <= 90
-fp8._is_cpu = False  # Its CPU path needs compiled kernels.
+compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda _, capability, *__, **___: capability <= 90
+fp8._is_cpu = compressed_tensors._is_cpu = False  # Take the path of a Hopper GPU.
 
 if __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

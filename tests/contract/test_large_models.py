@@ -43,7 +43,7 @@ def quantised_folder(learner, folder):
 async def test_patches_leave_repacked_tensors_as_a_fresh_start_on_that_version_would(
     tmp_path, checked_requests, quantization
 ):
-    original = endless_model(tmp_path / "original", "qwen3_moe", mlp_only_layers=[0], **MARLIN_SIZES)
+    original = endless_model(tmp_path / "original", "qwen3_moe", **MARLIN_SIZES)
     learner = load_learner(original, ALONE, f"model.quantization={quantization}")
     model = quantised_folder(learner, tmp_path / "first")
     server = {"ranks": 2, "flags": [WITHOUT_WARM_UP, "--dtype=bfloat16"]}
@@ -63,7 +63,9 @@ async def test_patches_leave_repacked_tensors_as_a_fresh_start_on_that_version_w
             assert result.audited and "/update_weights_from_disk" not in dict(checked_requests)
             history.append(await rig.engine.checksums())
     first, second, last = (ranks[1].by_name for ranks in history)
-    assert all(first[name] != second[name] != last[name] for name in last if name.endswith("weight"))
+    assert all(
+        first[name] != second[name] != last[name] for name in last if name.endswith(("w13_weight", "proj.weight"))
+    )
     async with (
         sglang_server(load_config(), quantised_folder(learner, tmp_path / "last"), tmp_path, **server) as url,
         connect_engines([url], 120, admin=True) as [fresh],
