@@ -62,7 +62,6 @@ COMPLETIONS: dict[str, dict] = {
     "xlnet": {"attn_type": "uni"},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"tie_word_embeddings": False},
-    "zamba2": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2, "n_mamba_heads": 32},
 }
 """What to add to a default config that cannot run as it is, or turns a mechanism off.
 

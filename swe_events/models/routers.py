@@ -8,7 +8,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ class Routers:
         self._scopes: dict[int, nn.Module] = {}
         """For each layer, the module within which its experts are chosen."""
         self._own: dict[int, Tensor] = {}
-        self._choices = Counter[int]()
+        self._calls = Counter[nn.Module]()
         for layer, block, router in _mixtures(model) if self.shape else ():
             if layer in self._scopes:
                 raise RunError(f"layer {layer} has several routers, and routing is recorded once for each layer")
@@ -49,23 +48,19 @@ class Routers:
         Tokens past the end of `forced` keep their own. Keep the backward pass inside the block, as activation
         checkpointing runs the routers again.
         """
-        self._choices.clear()
+        self._calls.clear()
         with ExitStack() as hooks:
             for layer, scope in self._scopes.items():
                 assert self.shape
-                record = partial(self._record, layer)
-                mode = _TopK(self.shape, record, None if forced is None else forced[:, layer].long())
+                mode = _TopK(self.shape, self._own, layer, None if forced is None else forced[:, layer].long())
+                hooks.enter_context(scope.register_forward_pre_hook(lambda module, _: self._calls.update([module])))
                 hooks.enter_context(scope.register_forward_pre_hook(mode.start))
                 hooks.enter_context(scope.register_forward_hook(mode.stop, always_call=True))
             yield
 
-    def _record(self, layer: int, chosen: Tensor) -> None:
-        self._own[layer] = chosen
-        self._choices[layer] += 1
-
     def chose_twice(self) -> bool:
         """Whether a router ran more than once in the last `routing` block, as in a model that loops over layers."""
-        return max(self._choices.values(), default=0) > 1
+        return max(self._calls.values(), default=0) > 1
 
     def parameters(self) -> set[nn.Parameter]:
         return {parameter for router in self._routers for parameter in router.parameters()}
@@ -101,9 +96,10 @@ def _mixtures(model: PreTrainedModel) -> Iterator[tuple[int, nn.Module, nn.Modul
 class _TopK(TorchFunctionMode):
     """Intercepts the calls of `topk` in one layer's router."""
 
-    def __init__(self, shape: ExpertShape, record: Callable[[Tensor], None], forced: Tensor | None) -> None:
+    def __init__(self, shape: ExpertShape, own: dict[int, Tensor], layer: int, forced: Tensor | None) -> None:
         self._shape = shape
-        self._record = record
+        self._own = own
+        self._layer = layer
         self._forced = forced
         self._active = ExitStack()
         self._unmasked: tuple[Tensor, Tensor] | None = None
@@ -126,11 +122,10 @@ class _TopK(TorchFunctionMode):
         scores, own = args[0], result.indices
         if (scores.shape[-1], own.shape[-1]) != (self._shape.per_layer, self._shape.per_token):
             return result
-        by_token = own.reshape(-1, own.shape[-1])
-        self._record(by_token)
+        self._own[self._layer] = own.reshape(-1, own.shape[-1])
         if self._forced is None:
             return result
-        chosen = torch.cat([self._forced, by_token[len(self._forced) :]]).view_as(own)
+        chosen = torch.cat([self._forced, self._own[self._layer][len(self._forced) :]]).view_as(own)
         # A grouped router masks the groups that it did not choose, in which a forced expert may lie.
         if self._unmasked and self._unmasked[0] is scores:
             scores = self._unmasked[1]

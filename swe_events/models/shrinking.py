@@ -24,6 +24,7 @@ SHRUNKEN_LENGTH = 8
 """The size of windows and sparse top-k, in tokens, in a shrunken config."""
 
 _VOCABULARY = 256
+_NO_LIMIT = (0, float("inf"))
 _MAX_PARAMETERS = 100_000_000
 _DEPTHS = (2, 4, 6, 8, 12, 16, 24)
 _MAX_DIVISORS_TRIED = 3
@@ -122,6 +123,9 @@ def randomise(model: PreTrainedModel) -> None:
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
             weight = module.get_parameter("q_norm.weight")
             weight.mul_(len(weight) ** -0.5)
+        # Mamba-2's decoding step ignores a limit on its time step, which few of a random model's steps would reach.
+        if tuple(getattr(module, "time_step_limit", _NO_LIMIT)) != _NO_LIMIT:
+            vars(module)["time_step_limit"] = (0.5, 0.5)
 
 
 def _narrowed(settings: Settings, limits: Limits, attempt: int, outer: Settings) -> Settings:

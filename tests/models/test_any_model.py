@@ -13,7 +13,7 @@ from swe_events.engines.local.decoder import Decoder
 from swe_events.errors import RunError
 from swe_events.models.context import context_length
 from swe_events.models.methods import Method
-from swe_events.models.policy import load_policy
+from swe_events.models.policy import choice_of, load_policy
 from swe_events.models.self_check import choose_method
 from swe_events.models.stock_cache import SavedCache, run_piece
 from swe_events.models.tokenizer import Tokenizer
@@ -163,3 +163,8 @@ def test_context_ends_where_longrope_would_encode_earlier_tokens_differently():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
     config = AutoConfig.for_model("phi3", max_position_embeddings=131072, rope_parameters=rope)
     assert context_length(config.to_dict()) == config.original_max_position_embeddings == 4096
+
+
+def test_limit_on_the_time_step_that_decoding_ignores_rules_out_the_cache(tmp_path):
+    limited = make_model(tmp_path, warm_up_steps=0, family="granitemoehybrid", time_step_limit=(1e-3, 1e3))
+    assert choice_of(load_policy(limited)).method is Method.WHOLE
