@@ -157,16 +157,21 @@ async def test_checkpoint_reopens_at_other_world_sizes(configure, tmp_path):
     await assert_same_run(configure("many"), configure("one"), tmp_path)
 
 
+async def train_and_lose_a_rank(ranks, config, tmp_path):
+    """The last rank is killed and its disk wiped after step 2, and the trainer must go on from there."""
+    await deliver(config, range(4))
+    with started(launch_on(ranks, config, tmp_path), tmp_path / "log") as torchrun:
+        await eventually(lambda: len(checkpoint_lines(tmp_path / "log", step=2)) == ranks, 280)
+        rank_process(torchrun, ranks - 1).kill()
+        shutil.rmtree(next(config.trainer.local_dir.glob(f"*/rank-{ranks - 1}")))
+    await deliver(config, range(4, 8))
+    await train_on(ranks, config, tmp_path)
+    assert [each.resumed_after for each in await history(config, "decisions") if each.kind == "start"] == [0, 2]
+
+
 async def test_rank_that_is_killed_and_wiped_is_rebuilt_from_its_peer_and_the_run_replays(configure, tmp_path):
     config = configure("two", "trainer.mixed_precision=true", "trainer.checkpoint_share=1")
-    await deliver(config, range(4))
-    with started(launch_on(2, config, tmp_path), tmp_path / "log") as torchrun:
-        await eventually(lambda: len(checkpoint_lines(tmp_path / "log", step=2)) == 2, 200)
-        rank_process(torchrun, 1).kill()
-        shutil.rmtree(next(config.trainer.local_dir.glob("*/rank-1")))
-    await deliver(config, range(4, 8))
-    await train_on(2, config, tmp_path)
-    assert [each.resumed_after for each in await history(config, "decisions") if each.kind == "start"] == [0, 2]
+    await train_and_lose_a_rank(2, config, tmp_path)
     assert "All 4 versions match" in cli("replay", tmp_path / "live.toml", "--verify").stdout
 
 
@@ -174,14 +179,7 @@ async def test_expert_context_and_data_parallelism_together_survive_a_killed_ran
     options = ["trainer.optimizer=muon", "model.quantization=fp8", "trainer.kl_weight=0.1"]
     layout = ["trainer.expert_parallel=2", "trainer.context_parallel=2", "trainer.checkpoint_share=1"]
     config = configure("four", *layout, *options)
-    await deliver(config, range(4))
-    with started(launch_on(4, config, tmp_path), tmp_path / "log") as torchrun:
-        await eventually(lambda: len(checkpoint_lines(tmp_path / "log", step=2)) == 4, 280)
-        rank_process(torchrun, 2).kill()
-        shutil.rmtree(next(config.trainer.local_dir.glob("*/rank-2")))
-    await deliver(config, range(4, 8))
-    await train_on(4, config, tmp_path)
-    assert [each.resumed_after for each in await history(config, "decisions") if each.kind == "start"] == [0, 2]
+    await train_and_lose_a_rank(4, config, tmp_path)
     await assert_same_run(config, configure("one", *options), tmp_path)
 
 
