@@ -103,6 +103,8 @@ def make_model(folder, seed=0, warm_up_steps=120, family="llama", **options):
     model.to(torch.bfloat16).save_pretrained(folder, save_original_format=not (current and current.stacks_experts))
     if current:
         rewrite_as_published(Path(folder), current)
+    if family.startswith("qwen3_5"):  # `transformers` forces Qwen's byte-level rules on it, which spare added tokens.
+        tokenizer.add_tokens(WORDS[2:])
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -4,6 +4,7 @@ import ctypes
 from contextlib import suppress
 
 import torch
+import transformers
 
 # Parameters of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -15,6 +16,9 @@ def prepare_process(threads: int | None) -> None:
     """Set torch's number of threads, and make malloc keep freed memory. Call before any other thread allocates."""
     if threads:
         torch.set_num_threads(threads)
+    # Have its warnings go through our logging, which writes JSON.
+    transformers.logging.disable_default_handler()
+    transformers.logging.enable_propagation()
     # By default glibc returns large blocks to the kernel, so each step would page-fault its activations in again.
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt

@@ -19,8 +19,8 @@ def test_image_runs_as_the_user_that_pods_ask_for(target):
             assert user == "{runAsUser}:{runAsGroup}".format(**template["spec"]["securityContext"]) != "0:0"
 
 
-def test_sglang_image_is_of_the_release_that_the_extra_pins():
-    [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["sglang"]
+def test_sglang_image_is_of_the_release_that_the_tests_read():
+    [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["sglang-types"]
     assert ("FROM", f"lmsysorg/sglang:v{pin.split('==')[1].split(';')[0]} AS sglang") in dockerfile_stages()["sglang"]
 
 
