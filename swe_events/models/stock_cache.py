@@ -29,7 +29,7 @@ def run_piece(model: PreTrainedModel, tokens: Tensor, cache: Cache | None) -> tu
     `cache` may be changed in place. With None, the tokens are a whole sequence, and no cache is made.
     """
     hidden, output = run_to_head(model, input_ids=tokens[None], use_cache=cache is not None, **cache or {})
-    names = [name for name in _CACHE_NAMES if name in output]
+    names = [name for name in output if name in _CACHE_NAMES]
     return hidden, {name: output[name] for name in names[:1]}
 
 

@@ -27,6 +27,8 @@ _WINDOW = 1 << 31
 """A write's positions have 32 bits, so a larger parameter is written in windows, which start this far apart."""
 _WRITE_ELEMENTS = 1 << 19
 """A rank's changes are joined into writes of about this size, as each costs kernel launches in the pause."""
+_ROW_OFFSET = 96
+"""Added to each output's length, so that the outputs do not all fall into the same set of the CPU's cache."""
 _ALL_POSITIONS = np.arange(CHUNK_ELEMENTS, dtype=np.uint32)
 
 
@@ -92,7 +94,7 @@ def _rank_writes(name: str, fanout: _Fanout, by_tensor: Mapping[str, list[Write]
     if not writes:
         return
     # The extra row takes what belongs to no output, which spares the kernel a branch.
-    shape = (len(fanout.outputs) + 1, _WRITE_ELEMENTS + CHUNK_ELEMENTS)
+    shape = (len(fanout.outputs) + 1, _WRITE_ELEMENTS + CHUNK_ELEMENTS + _ROW_OFFSET)
     positions = np.empty(shape, np.uint32)
     values = np.empty(shape, writes[0].values.dtype)
     counts = np.zeros(len(positions), np.int64)

@@ -10,6 +10,7 @@ from torch import Tensor
 from swe_events.models.stored import FLOAT_DTYPES, TORCH_DTYPES, as_tensor
 from swe_events.weights.patch import Write
 
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HASHED_AT_ONCE = 64 << 20
 
 
@@ -24,7 +25,10 @@ class RankWrite(NamedTuple):
     def apply(self) -> None:
         device = self.target.device
         positions = self.positions.to(device, non_blocking=True).long().bitwise_and_(0xFFFFFFFF)
-        self.target.scatter_(0, positions, self.values.to(device, non_blocking=True).to(self.target.dtype))
+        values = self.values.to(device, non_blocking=True).to(self.target.dtype)
+        # As integers, since torch cannot scatter 8-bit floats, and on a CPU widens the whole of a 16-bit tensor.
+        bits = _INTEGERS[values.element_size()]
+        self.target.view(bits).scatter_(0, positions, values.view(bits))
 
 
 def checked_write(write: Write, tensor: Tensor | None) -> RankWrite:
@@ -35,9 +39,6 @@ def checked_write(write: Write, tensor: Tensor | None) -> RankWrite:
         raise ValueError(f"{write.tensor} ({write.dtype}) does not fit this model")
     target = tensor.data.view(-1)[write.start :]
     arrays = [as_tensor(write.positions, "I32"), as_tensor(write.values, write.dtype)]
-    if target.element_size() == 1:  # torch cannot scatter 8-bit floats.
-        target = target.view(torch.uint8)
-        arrays[1] = arrays[1].view(torch.uint8)
     if target.is_cuda:
         with torch.cuda.device(target.device):
             arrays = [array.pin_memory() for array in arrays]
