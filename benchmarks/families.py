@@ -53,7 +53,7 @@ def train(family: str, steps: int, scratch: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="train only these, even if they have a result")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--results", type=Path, default=Path("runs/families.json"))
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
