@@ -125,7 +125,7 @@ def measure(experts: int, step_size: float, scratch: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--experts", type=int, default=24, help="of 384. Each takes 0.6 GB of memory.")
+    parser.add_argument("--experts", type=int, default=16, help="of 384. Each takes 0.6 GB of memory.")
     parser.add_argument("--step", type=float, default=1.5e-7, help="how far every master weight moves")
     given = parser.parse_args()
     torch.set_num_threads(1)

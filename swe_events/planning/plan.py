@@ -90,16 +90,17 @@ def make_plan(config: Config, folder: Path, gpus: int, gpu_gb: float, context: i
         return Plan(fits=peak + reserve <= gpu_gb * GB, engine_included=with_engine, layout=layout, **gigabytes)
 
     tokens = _TOKENS_PER_RANK[method]
-    can_offload = on_gpu and not config.trainer.lora_rank
-    for offload in (False, True) if can_offload else (False,):
-        smallest = plan_for(group_sizes[-1], offload, tokens)
-        if smallest.fits:
-            # All but the state grows, at most, in proportion to a rank's share of the context.
-            spare_gb = (gpu_gb - smallest.peak_gb - smallest.reserve_gb) / (1 + _FRAGMENTATION)
-            growth = 1 + spare_gb / (smallest.trainer_gb - smallest.state_gb)
-            faster = plan_for(next(size for size in group_sizes if size * growth >= group_sizes[-1]), offload, tokens)
-            return faster if faster.fits else smallest
-    return plan_for(group_sizes[-1], can_offload, tokens // 4)
+    widest = plan_for(group_sizes[-1], False, tokens)
+    offload = on_gpu and not config.trainer.lora_rank and not widest.fits
+    # Guess the smallest group: offloading halves the state, and the rest grows as a rank's share of the context.
+    spare_gb = gpu_gb - widest.peak_gb - widest.reserve_gb + offload * widest.state_gb / 2
+    growth = 1 + max(0, spare_gb) / (1 + _FRAGMENTATION) / (widest.trainer_gb - widest.state_gb)
+    guess = next(size for size in group_sizes if size * growth >= group_sizes[-1])
+    for group_size, own_tokens in ((guess, tokens), (group_sizes[-1], tokens), (group_sizes[-1], tokens // 4)):
+        plan = plan_for(group_size, offload, own_tokens)
+        if plan.fits:
+            break
+    return plan
 
 
 def as_on_gpu(config: Config) -> Config:
