@@ -52,7 +52,7 @@ async def main(overrides: list[str]) -> None:
                 joined, resumed = log_lines(log, "ranks joined")[-1], log_lines(log, "took over")[0]
     whole, copy = (statistics.median(each) for each in zip(*costs, strict=True))
     print(
-        f"A checkpoint of {size / 1e9:.2f} GB: {whole:.2f} s in all, {whole / 60:.1%} of a minute; copied in {copy:.2f} s"
+        f"A checkpoint of {size / 1e9:.2f} GB: {whole:.2f} s, or {whole / 60:.1%} of a minute; copied in {copy:.2f} s"
     )
     print("  each, in all:", ", ".join(f"{each:.2f}" for each, _ in costs))
     up, loaded, stepped = (datetime.fromisoformat(each["timestamp"]).timestamp() for each in (joined, resumed, step))
