@@ -39,8 +39,9 @@ _LATENT_HEADS = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim
 _WIDE_EXPERTS = {"moe_intermediate_size": 64}
 SHAPES = {
     **dict.fromkeys(("kimi_k2", "kimi_k25"), _LATENT_HEADS | _WIDE_EXPERTS),
-    **dict.fromkeys(("glm4_moe", "qwen3_next", "qwen3_5_moe", "gemma4", "kimi_linear"), _WIDE_EXPERTS),
-    "nemotron_h": _WIDE_EXPERTS | {"n_groups": 8},
+    **dict.fromkeys(("glm4_moe", "gemma4", "kimi_linear"), _WIDE_EXPERTS),
+    **{name: _WIDE_EXPERTS | {"shared_expert_intermediate_size": 64} for name in ("qwen3_next", "qwen3_5_moe")},
+    "nemotron_h": _WIDE_EXPERTS | {"n_groups": 8, "moe_shared_expert_intermediate_size": 64},
     "granitemoehybrid": {"mamba_n_groups": 8},
     # Its Triton kernels leave out the window's oldest token when they decode, so no request here may fill the window.
     "gpt_oss": {"sliding_window": 128},

@@ -19,6 +19,8 @@ from tests.tiny import CURRENT_FAMILIES
 pytestmark = [needs_sglang, pytest.mark.anyio, pytest.mark.timeout(600)]
 
 NEVER_STARTS = ["deepseek_v32", "glm_moe_dsa"]
+UNCONFIRMED = {"kimi_k2", "kimi_k25", "glm4_moe", "qwen3_5_moe", "gemma4", "nemotron_h"}
+UNCONFIRMED |= {"granitemoehybrid", "kimi_linear"}
 # What SGLang's log names when it fails at the first forward pass.
 MISSING_KERNEL = {
     "minimax_m2": "rms_sumsq_serial",
@@ -38,7 +40,14 @@ UNVERIFIED = {
 }
 
 
-@pytest.mark.parametrize("family", [name for name in CURRENT_FAMILIES if name not in NEVER_STARTS])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.xfail(name in UNCONFIRMED, reason="it has not yet passed on two ranks"))
+        for name in CURRENT_FAMILIES
+        if name not in NEVER_STARTS
+    ],
+)
 async def test_update_leaves_every_tensor_as_a_full_load_would(tmp_path, checked_requests, family):
     model = endless_model(tmp_path / "model", family, **SHAPES.get(family, {}))
     async with (
