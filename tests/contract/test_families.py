@@ -19,7 +19,7 @@ from tests.tiny import CURRENT_FAMILIES
 pytestmark = [needs_sglang, pytest.mark.anyio, pytest.mark.timeout(600)]
 
 NEVER_STARTS = ["deepseek_v32", "glm_moe_dsa"]
-UNCONFIRMED = {"kimi_k2", "kimi_k25", "glm4_moe", "qwen3_5_moe", "gemma4", "nemotron_h"}
+UNCONFIRMED = {"kimi_k25", "glm4_moe", "qwen3_5_moe", "gemma4", "nemotron_h"}
 UNCONFIRMED |= {"granitemoehybrid", "kimi_linear"}
 # What SGLang's log names when it fails at the first forward pass.
 MISSING_KERNEL = {
