@@ -1,7 +1,7 @@
 """Finding a model's decoder layers, and the matrices in them."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -32,6 +32,11 @@ class LayerMatrix(NamedTuple):
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def count_recurrent_layers(text: Mapping[str, Any]) -> int:
+    """How many layers have no attention, according to a text model's config."""
+    return sum(kind in ("linear_attention", "conv") for kind in text.get("layer_types") or ())
 
 
 def layer_matrices(model: PreTrainedModel) -> Iterator[LayerMatrix]:

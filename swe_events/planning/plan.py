@@ -11,7 +11,7 @@ from swe_events.config import Config
 from swe_events.config.loading import Settings, to_settings, with_settings
 from swe_events.models.building import empty_model, loading
 from swe_events.models.experts import expert_shape
-from swe_events.models.layers import decoder_layers
+from swe_events.models.layers import count_recurrent_layers, decoder_layers
 from swe_events.models.methods import Method
 from swe_events.models.policy import choose_for
 from swe_events.planning.dry_run import TrainerMemory, trainer_memory
@@ -133,8 +133,7 @@ def _kv_elements(model: PreTrainedModel) -> int:
     """The elements in one token's keys and values, over all layers. Windows are taken to keep every token."""
     text = model.config.get_text_config().to_dict()
     heads = text.get("num_attention_heads") or 0
-    recurrent = sum(kind in ("linear_attention", "conv") for kind in text.get("layer_types") or ())
-    layers = len(decoder_layers(model)) - recurrent
+    layers = len(decoder_layers(model)) - count_recurrent_layers(text)
     if text.get("kv_lora_rank"):  # Latent attention.
         return int(layers * (text["kv_lora_rank"] + text["qk_rope_head_dim"]))
     head_size = text.get("head_dim") or text.get("hidden_size", 0) // max(heads, 1)

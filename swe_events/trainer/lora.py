@@ -42,14 +42,15 @@ class Adapters:
         self._scale = ALPHA / rank
         self._dtype = dtype
         self._is_enabled = True
-        self.matrices = list({matrix.parameter: matrix for matrix in layer_matrices(model)}.values())
+        found = list(layer_matrices(model))
+        self.matrices = list({matrix.parameter: matrix for matrix in found}.values())
         if not self.matrices:
             raise RunError("the model has no decoder layers with matrices to adapt; unset trainer.lora_rank")
-        if len({matrix[1:] for matrix in layer_matrices(model)}) > len(self.matrices):
+        if len({(matrix.module, matrix.name) for matrix in found}) > len(self.matrices):
             raise RunError("the model's layers share matrices, which LoRA cannot adapt; unset trainer.lora_rank")
         model.requires_grad_(False)
         by_scope = defaultdict(list)
-        for matrix in layer_matrices(model):
+        for matrix in found:
             # Experts may be gathered only for their own call. Other matrices may be read outside their module.
             by_scope[matrix.module if matrix.parameter.dim() == 3 else matrix.layer].append(matrix)
         for matrix in self.matrices:

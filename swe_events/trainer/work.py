@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from swe_events.models.experts import expert_shape
+from swe_events.models.layers import count_recurrent_layers
 from swe_events.models.prefix_tree import Floats, PrefixTree
 
 
@@ -25,7 +26,7 @@ class WorkModel(NamedTuple):
         # Experts are stacked in tensors of three axes, and a token uses only some of them.
         per_token = sum(parameter.numel() * (expert_share if parameter.ndim == 3 else 1) for parameter in parameters)
         text = config.to_dict()
-        recurrent = sum(kind in ("linear_attention", "conv") for kind in text.get("layer_types") or ())
+        recurrent = count_recurrent_layers(text)
         heads_width = (text.get("num_attention_heads") or 0) * (text.get("head_dim") or 0)
         width = heads_width or config.hidden_size
         return cls(per_token or 1, 2 * (len(layers) - recurrent) * width)

@@ -7,16 +7,14 @@ import shutil
 import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from swe_events.engines.client import RankChecksums, ServerInfo
 from swe_events.engines.interface import StagedModel
 from swe_events.engines.sglang.audit import Findings, audit
 from swe_events.engines.sglang.layout import Parameter
+from swe_events.engines.sglang.rank_patches import RankPatcher
 from swe_events.weights.patch import Patches
-
-if TYPE_CHECKING:
-    from swe_events.engines.sglang.rank_patches import RankPatcher
 
 
 class Follower(Protocol):
@@ -52,8 +50,6 @@ class OwnRanks:
 
     def write_patches(self, patches: Patches) -> list[Path]:
         """Convert patches for the ranks of the last audit, in their order. This removes those of the last call."""
-        from swe_events.engines.sglang.rank_patches import RankPatcher  # Its kernel takes a while to load.
-
         ranks = sorted(self._layouts)
         self._patcher = self._patcher or RankPatcher([self._layouts[rank] for rank in ranks])
         if self._folder:
