@@ -4,6 +4,7 @@ Each stage runs the product's code on one thread. The ranks are tensors in this 
 """
 
 import argparse
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -94,7 +95,9 @@ def measure(experts: int, step_size: float, scratch: Path) -> None:
             manifest = publisher.publish_next(manifest, base, new, version)
         with timed("Decode, verify and write the patch"):
             copy.stage_delta(manifest, fetch_from(store))
-        with timed("Map to 16 ranks"):
+        with timed("Map to 16 ranks, and discard"):
+            patcher.write(copy.patches_from(version - 1).paths, [Path(os.devnull)] * RANKS, threads=1)
+        with timed("Map to 16 ranks, and write their files"):
             patcher.write(copy.patches_from(version - 1).paths, paths, threads=1)
         with timed("Stage in the ranks"):
             staged = [

@@ -5,11 +5,12 @@ addresses whole tensors as the model's files name them, but SGLang fuses those a
 is a rectangle of such a tensor, which lies in one piece in a rank's parameter.
 """
 
+import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,6 +23,7 @@ from swe_events.weights.simd import kernel
 from swe_events.weights.tensors import CHUNK_ELEMENTS, Bits, in_parallel
 
 Integers = NDArray[np.int64]
+Ranges = NDArray[np.uint32]
 
 _WINDOW = 1 << 31
 """A write's positions have 32 bits, so a larger parameter is written in windows, which start this far apart."""
@@ -32,20 +34,20 @@ _ROW_OFFSET = 96
 _ALL_POSITIONS = np.arange(CHUNK_ELEMENTS, dtype=np.uint32)
 
 
-class _Band(NamedTuple):
-    """Blocks of one tensor that have the same rows, and columns that do not overlap. One pass maps them all."""
+class _Grid(NamedTuple):
+    """Blocks of one tensor that have the same shape and do not overlap. One pass over a write maps them all.
 
-    width: int
-    first_row: int
-    stop_row: int
+    Rows and columns are numbered by the range that they lie in, from 1. Those in no block's range have 0.
+    """
+
     row_stride: int
     column_stride: int
-    block_of_column: Integers
-    """For each of the tensor's columns, the number of the block that has it, or -1."""
+    range_of_row: Ranges
+    range_of_column: Ranges
     outputs: Integers
-    """For each block, the output that it goes to."""
+    """[row ranges, column ranges]: the output that the block goes to, or the spare one where there is no block."""
     origins: Integers
-    """For each block, the position that the tensor's first element would have in that output."""
+    """[row ranges, column ranges]: the position that the tensor's first element would have in that output."""
 
 
 class _Fanout(NamedTuple):
@@ -53,7 +55,18 @@ class _Fanout(NamedTuple):
 
     outputs: list[tuple[int, int]]
     """Each output's rank, and the element of the parameter from which its positions count."""
-    bands: dict[str, list[_Band]]
+    grids: dict[str, list[_Grid]]
+
+
+class _Buffers:
+    """One thread's working memory. It is kept between versions, as touching new pages costs more than the mapping."""
+
+    def __init__(self, outputs: int) -> None:
+        # The extra row takes what belongs to no output, which spares the kernel a branch.
+        shape = (outputs + 1, _WRITE_ELEMENTS + CHUNK_ELEMENTS + _ROW_OFFSET)
+        self.places = np.empty((2, CHUNK_ELEMENTS), np.uint32)
+        self.positions = np.empty(shape, np.uint32)
+        self.values: Callable[[np.dtype], Bits] = cache(partial(np.empty, shape))
 
 
 class RankPatcher:
@@ -62,6 +75,8 @@ class RankPatcher:
     def __init__(self, layouts: Sequence[Mapping[str, Parameter]]) -> None:
         names = dict.fromkeys(name for layout in layouts for name in layout)
         self._fanouts = {name: _fanout([layout.get(name) for layout in layouts]) for name in names}
+        self._most_outputs = max((len(fanout.outputs) for fanout in self._fanouts.values()), default=0)
+        self._idle: list[_Buffers] = []
 
     def write(self, patches: Sequence[Path], paths: Sequence[Path], threads: int | None = None) -> None:
         """Convert `patches`, in order, into one patch for each rank, at its place in `paths`."""
@@ -81,23 +96,27 @@ class RankPatcher:
         locks = [threading.Lock() for _ in files]
 
         def convert(name: str) -> None:
-            for rank, write in _rank_writes(name, self._fanouts[name], by_tensor):
+            try:
+                buffers = self._idle.pop()
+            except IndexError:
+                buffers = _Buffers(self._most_outputs)
+            for rank, write in _rank_writes(name, self._fanouts[name], by_tensor, buffers):
                 with locks[rank]:
                     append_write(files[rank], write)
+            self._idle.append(buffers)
 
         list(in_parallel(convert, self._fanouts, threads))
 
 
-def _rank_writes(name: str, fanout: _Fanout, by_tensor: Mapping[str, list[Write]]) -> Iterator[tuple[int, Write]]:
+def _rank_writes(name: str, fanout: _Fanout, by_tensor: Mapping[str, list[Write]], buffers: _Buffers) -> Iterator[tuple[int, Write]]:
     """The writes to one parameter, each with its rank. A write's arrays hold only until the next is asked for."""
-    writes = [write for source in fanout.bands for write in by_tensor.get(source, ())]
+    writes = [write for source in fanout.grids for write in by_tensor.get(source, ())]
     if not writes:
         return
-    # The extra row takes what belongs to no output, which spares the kernel a branch.
-    shape = (len(fanout.outputs) + 1, _WRITE_ELEMENTS + CHUNK_ELEMENTS + _ROW_OFFSET)
-    positions = np.empty(shape, np.uint32)
-    values = np.empty(shape, writes[0].values.dtype)
-    counts = np.zeros(len(positions), np.int64)
+    places = buffers.places
+    positions = buffers.positions
+    values = buffers.values(writes[0].values.dtype)
+    counts = np.zeros(len(fanout.outputs) + 1, np.int64)
 
     def drain(least: int) -> Iterator[tuple[int, Write]]:
         for output in np.flatnonzero(counts >= least):
@@ -109,32 +128,29 @@ def _rank_writes(name: str, fanout: _Fanout, by_tensor: Mapping[str, list[Write]
     for write in writes:
         assert len(write.values) <= CHUNK_ELEMENTS
         offsets = _ALL_POSITIONS[: len(write.values)] if write.positions is None else write.positions
-        for band in fanout.bands[write.tensor]:
-            if band.first_row * band.width - CHUNK_ELEMENTS < write.start < band.stop_row * band.width:
-                fullest = _map(write.start, offsets, write.values, *band, positions, values, counts)
-                if fullest >= _WRITE_ELEMENTS:
-                    yield from drain(_WRITE_ELEMENTS)
+        for grid in fanout.grids[write.tensor]:
+            _locate(write.start, offsets, *grid, places)
+            fullest = _append(places, write.values, positions, values, counts)
+            if fullest >= _WRITE_ELEMENTS:
+                yield from drain(_WRITE_ELEMENTS)
     yield from drain(1)
 
 
+# As one loop, the next two take half as long again.
 @kernel
-def _map(
+def _locate(
     start: int,
     offsets: NDArray[np.uint32],
-    new_values: Bits,
-    width: int,
-    first_row: int,
-    stop_row: int,
     row_stride: int,
     column_stride: int,
-    block_of_column: Integers,
+    range_of_row: Ranges,
+    range_of_column: Ranges,
     outputs: Integers,
     origins: Integers,
-    positions: NDArray[np.uint32],
-    values: Bits,
-    counts: Integers,
-) -> int:
-    """Append a write's elements that lie in a band to their outputs. Returns the length of the longest output."""
+    places: NDArray[np.uint32],
+) -> None:
+    """Fill `places`, [2, elements], with each element's output and its position there."""
+    width = len(range_of_column)
     start_row, start_column = divmod(start, width)
     reciprocal = 1 / width  # Faster than a division, and exact for numbers of this size.
     for index in range(len(offsets)):
@@ -142,32 +158,43 @@ def _map(
         rows_down = np.int64((offset + 0.5) * reciprocal)
         column = offset - rows_down * width
         row = start_row + rows_down
-        block = block_of_column[np.uint64(column)]
-        is_inside = (block >= 0) & (row >= first_row) & (row < stop_row)
-        known = np.uint64(max(block, 0))
-        output = np.uint64(outputs[known] if is_inside else len(counts) - 1)
+        block = range_of_row[np.uint64(row)], range_of_column[np.uint64(column)]
+        places[0, index] = outputs[block]
+        places[1, index] = origins[block] + row * row_stride + column * column_stride
+
+
+@kernel
+def _append(
+    places: NDArray[np.uint32], new_values: Bits, positions: NDArray[np.uint32], values: Bits, counts: Integers
+) -> int:
+    """Append each element to its output. Returns the length of the longest output."""
+    for index in range(len(new_values)):
+        output = places[0, index]
         count = np.uint64(counts[output])
-        positions[output, count] = origins[known] + row * row_stride + column * column_stride
+        positions[output, count] = places[1, index]
         values[output, count] = new_values[index]
-        counts[output] += is_inside
+        counts[output] += 1
+    counts[-1] = 0
     return int(max(counts))
 
 
 def _fanout(by_rank: Sequence[Parameter | None]) -> _Fanout:
     outputs: dict[tuple[int, int], int] = {}
-    # By tensor and rows. A block that several ranks hold goes into a further band for each.
+    # By tensor and shape. A block that several ranks hold goes into a further grid for each.
     groups: defaultdict[tuple[object, ...], list[tuple[Block, int, int]]] = defaultdict(list)
     copies: defaultdict[tuple[object, ...], int] = defaultdict(int)
     for rank, parameter in enumerate(by_rank):
         for block, offset in _placed_blocks(parameter) if parameter else ():
-            shape = (block.source.name, block.rows, len(block.columns), block.is_transposed)
-            copies[*shape, block.columns] += 1
+            # Ranges of one length that start at the same remainder are either equal or apart.
+            spacing = [(len(each), each.start % len(each)) for each in (block.rows, block.columns)]
+            kind = (block.source.name, *spacing, block.is_transposed)
+            copies[*kind, block.rows, block.columns] += 1
             output = outputs.setdefault((rank, offset - offset % _WINDOW), len(outputs))
-            groups[*shape, copies[*shape, block.columns]].append((block, output, offset % _WINDOW))
-    bands = defaultdict(list)
+            groups[*kind, copies[*kind, block.rows, block.columns]].append((block, output, offset % _WINDOW))
+    grids = defaultdict(list)
     for members in groups.values():
-        bands[members[0][0].source.name].append(_band(members))
-    return _Fanout(list(outputs), bands)
+        grids[members[0][0].source.name].append(_grid(members, spare_output=len(outputs)))
+    return _Fanout(list(outputs), grids)
 
 
 def _placed_blocks(parameter: Parameter) -> Iterator[tuple[Block, int]]:
@@ -181,23 +208,25 @@ def _placed_blocks(parameter: Parameter) -> Iterator[tuple[Block, int]]:
             offset += piece.size
 
 
-def _band(members: Sequence[tuple[Block, int, int]]) -> _Band:
-    """The band of these blocks, each of which is given with its output and its first position there."""
-    blocks, outputs, offsets = zip(*members, strict=True)
-    rows = blocks[0].rows
-    width = blocks[0].source_width
-    row_stride, column_stride = (1, len(rows)) if blocks[0].is_transposed else (len(blocks[0].columns), 1)
-    origins = [
-        offset - rows.start * row_stride - block.columns.start * column_stride
-        for block, offset in zip(blocks, offsets, strict=True)
-    ]
-    table = _block_of_column(width, tuple(block.columns for block in blocks))
-    return _Band(width, rows.start, rows.stop, row_stride, column_stride, table, np.array(outputs), np.array(origins))
+def _grid(members: Sequence[tuple[Block, int, int]], spare_output: int) -> _Grid:
+    """The grid of these blocks, each of which is given with its output and its first position there."""
+    first = members[0][0]
+    row_stride, column_stride = (1, len(first.rows)) if first.is_transposed else (len(first.columns), 1)
+    height = math.prod(first.source.shape) // first.source_width
+    range_of_row = _numbered(height, frozenset(block.rows for block, _, _ in members))
+    range_of_column = _numbered(first.source_width, frozenset(block.columns for block, _, _ in members))
+    outputs = np.full((range_of_row.max() + 1, range_of_column.max() + 1), spare_output)
+    origins = np.zeros_like(outputs)
+    for block, output, offset in members:
+        cell = range_of_row[block.rows.start], range_of_column[block.columns.start]
+        outputs[cell] = output
+        origins[cell] = offset - block.rows.start * row_stride - block.columns.start * column_stride
+    return _Grid(row_stride, column_stride, range_of_row, range_of_column, outputs, origins)
 
 
 @cache
-def _block_of_column(width: int, columns: tuple[range, ...]) -> Integers:
-    table = np.full(width, -1)
-    for number, own in enumerate(columns):
-        table[own.start : own.stop] = number
+def _numbered(length: int, ranges: frozenset[range]) -> Ranges:
+    table = np.zeros(length, np.uint32)
+    for number, each in enumerate(ranges, 1):
+        table[each.start : each.stop] = number
     return table
