@@ -11,9 +11,11 @@ import structlog
 from swe_events.bus import join_run
 from swe_events.config import Config
 from swe_events.events import Assignment, Event, Trajectory, VersionPublished
+from swe_events.events.repository import Repository
 from swe_events.run_state.ledger import Decisions, groups_to_release
 from swe_events.service import health
 from swe_events.tasks import tarballs
+from swe_events.tasks.placement import partition_for
 from swe_events.tasks.scheduler import TaskScheduler, sampling_for
 from swe_events.tasks.splits import TaskSet, load_tasks
 
@@ -30,12 +32,16 @@ class Feeder:
         self._decisions = Decisions()
         self._newest_version: VersionPublished | None = None
         self._released: set[int] = set()
+        self._partitions: dict[int, int] = {}
+        """The partition of each open group whose task has an image."""
         self._next_group = 0
 
     def observe(self, event: Event) -> None:
         """Update the state with one event from the log."""
         if isinstance(event, Assignment):
             self._released.add(event.group)
+            if event.partition is not None:
+                self._partitions[event.group] = event.partition
             self._scheduler.observe(event)
         elif isinstance(event, Trajectory):
             self._scheduler.observe(event)
@@ -64,7 +70,17 @@ class Feeder:
             min_version=min_version,
             task=task,
             sampling=sampling_for(self._config, task, group),
+            partition=self._place(group, task.repository),
         )
+
+    def _place(self, group: int, repository: Repository | None) -> int | None:
+        if not (repository and repository.needs_container):
+            return None
+        for closed in self._partitions.keys() & self._decisions.closed_groups:
+            del self._partitions[closed]
+        count = self._config.kafka.task_partitions
+        self._partitions[group] = partition_for(repository.image_name(), count, self._partitions.values())
+        return self._partitions[group]
 
 
 async def serve(config: Config) -> None:

@@ -28,4 +28,4 @@ async def serve(config: Config) -> None:
         agent_for_launchers(config, bus.store, key) as agent,
     ):
         health.ready()
-        await run_worker(agent, bus, config.rollout, drain)
+        await run_worker(agent, bus, config, drain)

@@ -17,4 +17,4 @@ async def serve(config: Config) -> None:
         agent_for_run(config, bus.store) as agent,
     ):
         health.ready()
-        await run_worker(agent, bus, config.rollout, drain)
+        await run_worker(agent, bus, config, drain)

@@ -2,6 +2,7 @@ import ctypes
 import gc
 import os
 import secrets
+import shutil
 
 import pytest
 from anyio.from_thread import start_blocking_portal
@@ -26,7 +27,7 @@ def needs_services(item):
     is_listed = (
         item.path.parent.name in INTEGRATION_FOLDERS or item.path.stem.removeprefix("test_") in INTEGRATION_FILES
     )
-    return is_listed or {"kafka", "s3_port"} & set(item.fixturenames)
+    return is_listed or {"kafka", "s3_port", "image"} & set(item.fixturenames)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if needs_services(item):
             item.add_marker(pytest.mark.integration)
+        if "image" in item.fixturenames:
+            item.add_marker(pytest.mark.podman)
         item.add_marker(pytest.mark.xdist_group("heavy" if item.get_closest_marker("heavy") else item.path.stem))
 
 
@@ -109,6 +112,17 @@ def s3_port():
 
     with s3_server() as port:
         yield port
+
+
+@pytest.fixture(scope="session")
+def image():
+    """The name of an image in a Podman store of the tests' own."""
+    from tests.podman import import_image, own_podman
+
+    if not (os.getuid() and shutil.which("podman")) and "REQUIRE_PODMAN" not in os.environ:
+        pytest.skip("it needs Podman and an ordinary user; see .ci/run")
+    with own_podman() as folder:
+        yield import_image(folder)
 
 
 @pytest.fixture

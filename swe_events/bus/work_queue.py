@@ -1,7 +1,7 @@
 """A topic as a work queue for a consumer group. A record counts as done only once its handler has returned."""
 
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import anyio
@@ -36,13 +36,19 @@ async def work_on(
     concurrency: int,
     drain: Drain | None = None,
     give_up: Callable[[Work, str], Awaitable[None]] | None = None,
+    prepare: Callable[[Work], Awaitable[None]] | None = None,
 ) -> None:
     """Run `handle` on this worker's share of the topic of `kind`, until it is cancelled or has drained.
 
     Up to `concurrency` records are handled at once. Once `drain` is requested, running handlers finish and no new
     ones start. If `kafka.max_tries` workers have died while handling a record, it is dead-lettered and passed to
-    `give_up` with the reason.
+    `give_up` with the reason. `prepare` is called in the background for each record that has to wait for its turn.
     """
+
+    async def while_waiting(message: Any) -> None:
+        record = prepare and await bus.read_only.decode(message)
+        if prepare and record and isinstance(record.event, kind):
+            await prepare(record.event)
 
     async def run(message: Any, deaths: int) -> None:
         record = await bus.decode(message)
@@ -66,7 +72,7 @@ async def work_on(
         session_timeout_ms=int(bus.kafka.session_timeout_s * 1000),
         heartbeat_interval_ms=1000,
     ) as consumer:
-        worker = _Worker(bus, consumer, run, concurrency, drain or Drain())
+        worker = _Worker(bus, consumer, run, while_waiting, concurrency, drain or Drain())
         consumer.subscribe([bus.topic_name(kind.topic)], listener=worker)
         await worker.work()
 
@@ -87,11 +93,18 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
     """
 
     def __init__(
-        self, bus: Bus, consumer: Any, run: Callable[[Any, int], Awaitable[None]], concurrency: int, drain: Drain
+        self,
+        bus: Bus,
+        consumer: Any,
+        run: Callable[[Any, int], Awaitable[None]],
+        prepare: Callable[[Any], Coroutine[Any, Any, None]],
+        concurrency: int,
+        drain: Drain,
     ) -> None:
         self._bus = bus
         self._consumer = consumer
         self._run = run
+        self._prepare = prepare
         self._concurrency = concurrency
         self._drain = drain
         self._progress: defaultdict[Any, PartitionProgress] = defaultdict(PartitionProgress)
@@ -106,10 +119,14 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
     async def work(self) -> None:
         """Poll and run handlers until drained. On a clean stop, commit without counting unfinished records as tries."""
         try:
-            async with anyio.create_task_group() as handlers:
-                while self._running or not self._drain.is_requested:
-                    await self._poll()
-                    await self._advance(handlers)
+            async with anyio.create_task_group() as preparations:
+                async with anyio.create_task_group() as handlers:
+                    while self._running or not self._drain.is_requested:
+                        arrived = await self._poll()
+                        await self._advance(handlers)
+                        for message in arrived[max(0, len(arrived) - len(self._waiting)) :]:
+                            preparations.start_soon(self._prepare, message)
+                preparations.cancel_scope.cancel()
         except BaseException as error:
             # Commit as a clean stop after cancellation or an engine, broker or store error: no record is to blame.
             if isinstance(root_cause(error), RunError | OSError | KafkaError | anyio.get_cancelled_exc_class()):
@@ -129,8 +146,8 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
     def on_partitions_assigned(self, _: object) -> None:
         """Do nothing. Records can arrive while this callback runs, so `_poll` adopts the new partitions instead."""
 
-    async def _poll(self) -> None:
-        """Fetch records into the waiting queue. If it is full, pause the partitions but poll, to stay in the group."""
+    async def _poll(self) -> list[Any]:
+        """Fetch records into the waiting queue, and return them. If it is full, only poll, to stay in the group."""
         room = 0 if self._drain.is_requested and self._owned else self._concurrency - len(self._waiting)
         if room > 0:
             self._consumer.resume(*self._consumer.assignment())
@@ -139,10 +156,13 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
         fetched = await self._consumer.getmany(timeout_ms=_POLL_MS, max_records=max(1, room))
         if fetched and not self._owned:
             await self._adopt()
+        arrived = []
         for partition in fetched.keys() & self._owned:
             for message in fetched[partition]:
                 if self._progress[partition].deliver(message.offset):
-                    self._waiting.append(message)
+                    arrived.append(message)
+        self._waiting += arrived
+        return arrived
 
     async def _adopt(self) -> None:
         """Load the committed progress of the partitions now assigned to this worker."""

@@ -43,6 +43,8 @@ class TasksConfig(Section):
     """Skip a task for a cooldown after this many groups in a row whose rewards were all equal. 0 disables cooldowns."""
     rest_laps: int = Field(2, ge=1)
     """A first cooldown's length, in passes over the training tasks. It doubles on each repeat, at most three times."""
+    check_references: int = Field(8, ge=0, le=1000)
+    """`run` refuses to start if this many reference solutions are tried and none passes. 0 skips that check."""
     check_tries: int = Field(3, ge=1, le=100)
     """How many times `tasks check` runs a reference solution, which must pass every time."""
     check_mutants: int = Field(8, ge=0, le=1000)
@@ -72,17 +74,21 @@ class SandboxConfig(Section):
     memory_mb: int = Field(512, ge=64)
     """Address space for running one completion and its tests."""
     runtime: str = "auto"
-    """Where a workspace's commands run. `auto` is `container` for a task with an image, and otherwise `bubblewrap`."""
+    """`bubblewrap`, `container` or `kubernetes`. `auto` is `container` for a task with an image, else `bubblewrap`."""
     containers: Literal["auto", "podman", "docker"] = "auto"
     """The container engine for tasks that name an image. `auto` takes Podman if it is installed, and else Docker."""
+    image_disk_gb: float = Field(100, gt=0)
+    """Disk for the images that workers pull or build on one machine. Beyond it, the least recently used are removed."""
+    kubectl: list[str] = Field(["kubectl"], min_length=1)
+    """For the `kubernetes` runtime: how to run kubectl, with any `--namespace` or `--context`."""
     tools: list[AbsolutePath] = Field([])
     """Folders, such as a virtual environment, that a workspace without an image can read. Each `bin` is on PATH."""
     workspace_memory_mb: int = Field(4096, ge=64)
-    """Memory for all the processes of a command in a workspace, shared memory included."""
+    """Memory for all the processes of a workspace, shared memory included."""
     workspace_disk_mb: int = Field(4096, ge=1)
-    """Disk space for a workspace's repository and /tmp together."""
+    """Disk space for all that a workspace writes, unless its task names another amount."""
     workspace_processes: int = Field(512, ge=8)
-    """The most processes and threads that a command in a workspace may have."""
+    """The most processes and threads that a workspace may have."""
     max_workspaces: int | None = Field(None, ge=1)
     """Workspaces that a worker has open at once. If unset, its free disk space divided by `workspace_disk_mb`."""
     max_commands: int | None = Field(None, ge=1)
@@ -91,6 +97,12 @@ class SandboxConfig(Section):
     """How much of a command's output an agent is shown. The middle of longer output is left out."""
     grading_network: bool = False
     """Let a task's tests use this machine's network, if the task asks for that. Those tests run the agent's code."""
+    agent_network: bool = False
+    """Let an agent use this machine's network, if its task asks for that, as most of Harbor's do."""
+    container_network: str = "host"
+    """The engine's network for a container that may use one. `host` includes this machine's loopback; `bridge` not."""
+    pass_env: list[str] = Field([])
+    """The worker's environment variables that a task may ask for, as `${NAME}`."""
 
 
 class EvalConfig(Section):

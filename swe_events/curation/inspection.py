@@ -4,7 +4,6 @@ The task arrives as a `Candidate`, which adds the settings of the check, and the
 reference solution with one small change. It survives if the tests still pass.
 """
 
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,10 @@ from swe_events.config import Config
 from swe_events.curation.mutants import Mutant, constant_answer, function_mutants, repository_mutants
 from swe_events.events import Candidate, Finding, Rejection
 from swe_events.events.task import Task
-from swe_events.rollout.grading.repository import changes_of_answer
+from swe_events.rollout.grading.answers import changes_of_answer
 from swe_events.rollout.grading.rewards import Grader, Score
+from swe_events.rollout.grading.score import BROKEN_GRADER
+from swe_events.rollout.grading.verdicts import NO_NETWORK
 from swe_events.rollout.workspace.workspace import open_workspace
 from swe_events.tasks.checks import find_flaw
 from swe_events.tasks.sandbox import SandboxError
@@ -25,12 +26,6 @@ UNCHECKED = "unchecked"
 """The rejection reason when the check itself failed, as with a broken sandbox. The next check retries the task."""
 TaskSampler = Callable[[Task, int, int], Awaitable[Sequence[Score]]]
 """Samples and scores episodes. Takes a task, a number of episodes, and the oldest weight version to sample from."""
-
-_NO_NETWORK = re.compile(
-    r"(?i).*(could not resolve|temporary failure (in name resolution|resolving)|network is unreachable|dns error"
-    r"|name or service not known|failed to (establish a new connection|connect|fetch)|connection refused"
-    r"|EAI_AGAIN|ENOTFOUND|dial (tcp|udp)).*"
-)
 
 
 class _Rejected(Exception):
@@ -76,7 +71,7 @@ class Inspector:
 
     async def _grade(self, task: Task, answer: str) -> Score:
         score = await self.grader(task, answer, False)
-        if score.failure:
+        if score.failure and score.failure.reason != BROKEN_GRADER:
             raise _Rejected(UNCHECKED, score.detail)
         return score
 
@@ -93,7 +88,7 @@ class Inspector:
             raise _Rejected("reference-cheats", f"by the rule {first.verdict.rule}, the reference {first.detail}")
         if task.repository and not (task.repository.verifier.network and self.config.sandbox.grading_network):
             lines = (line[:300] for line in first.log.splitlines())
-            error_line = next(filter(_NO_NETWORK.match, lines), None)
+            error_line = next(filter(NO_NETWORK.search, lines), None)
             if error_line:
                 hint = "set sandbox.grading_network = true"
                 if not task.repository.verifier.network:

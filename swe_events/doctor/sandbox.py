@@ -7,6 +7,7 @@ workspace: a file tree isolated by bubblewrap, or by a container if the task nee
 import subprocess
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -16,7 +17,8 @@ from swe_events.config.task_settings import SandboxConfig, TasksConfig
 from swe_events.doctor.blocking import in_thread
 from swe_events.doctor.findings import Findings
 from swe_events.events.repository import Repository
-from swe_events.rollout.workspace.host import container_engine, installed
+from swe_events.rollout.workspace.host import call, container_engine, installed
+from swe_events.rollout.workspace.pods import kubectl
 from swe_events.rollout.workspace.runtime import Command, WorkspaceSpec, open_runtime
 from swe_events.rollout.workspace.snapshots import RepoSnapshot
 from swe_events.tasks.sandbox import SandboxError, open_sandbox
@@ -42,7 +44,12 @@ async def check_sandbox(config: Config, findings: Findings) -> None:
             check.ok("git is installed, and bubblewrap runs a command")
     else:
         findings.skip("no task or harness needs bubblewrap", "workspaces")
-    if any(needs_container):
+    if any(needs_container) and config.sandbox.runtime == "kubernetes":
+        with findings.check("containers", "give the workers the `pods` option of docs/deployment.md") as check:
+            for request in (["create", "pods"], ["create", "pods", "--subresource=exec"], ["delete", "pods"]):
+                await in_thread(partial(call, [*kubectl(config.sandbox), "auth", "can-i", *request]))
+            check.ok("this user may run pods; none was tried")
+    elif any(needs_container):
         with findings.check("containers", "start the container engine, and let this user use it") as check:
             installed("git")
             engine = container_engine(config.sandbox)

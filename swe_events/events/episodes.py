@@ -48,11 +48,13 @@ class Assignment(Event):
     task: Task
     sampling: Sampling
     """The group's sampling parameters. Each episode derives its own seed from this seed."""
+    partition: Count | None = None
+    """For a task with an image, the partition of earlier tasks with that image, whose worker is likely to have it."""
 
     @property
     def work_number(self) -> int:
-        """The group's number. The event's Kafka partition is this number modulo the number of partitions."""
-        return self.group
+        """The event's Kafka partition is this number modulo the number of partitions."""
+        return self.group if self.partition is None else self.partition
 
 
 class Verdict(Part):
@@ -68,7 +70,7 @@ class Failure(Part):
     """Why an episode has no reward: an error in the infrastructure or the grader, never one caused by the policy."""
 
     reason: str = Field(max_length=100)
-    """`reward_error`, `sandbox_error`, `harness_error`, `engine_refused` or `worker_died`."""
+    """`reward_error`, `sandbox_error`, `grader_error`, `harness_error`, `engine_refused` or `worker_died`."""
     detail: str = ""
 
 

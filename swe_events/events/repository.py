@@ -6,9 +6,11 @@ The snapshot is the repository's files as the agent first sees them.
 import base64
 from typing import Annotated, Self
 
+import orjson
+import xxhash
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-_SYSTEM_FOLDERS = ("/", "/bin", "/dev", "/etc", "/lib", "/logs", "/proc", "/tests", "/tmp", "/usr")
+SYSTEM_FOLDERS = ("/", "/bin", "/dev", "/etc", "/lib", "/logs", "/proc", "/tests", "/tmp", "/usr")
 
 
 def _stays_inside(path: str) -> str:
@@ -18,9 +20,14 @@ def _stays_inside(path: str) -> str:
     return path
 
 
+def _is_plain_path(path: str) -> str:
+    _stays_inside(path.removeprefix("/"))
+    return path
+
+
 def _is_task_folder(path: str) -> str:
     """Validate a `workdir`: an absolute path that is not a system folder. Return it without a trailing slash."""
-    if path in _SYSTEM_FOLDERS or not path.startswith("/") or ":" in path:
+    if path in SYSTEM_FOLDERS or not path.startswith("/") or ":" in path:
         raise ValueError(f"{path!r} must be an absolute path of a folder that holds only the task's files")
     return "/" + _stays_inside(path[1:].rstrip("/"))
 
@@ -36,6 +43,10 @@ class Blob(_Part):
     executable: bool = False
 
 
+User = Annotated[str, Field(pattern=r"^\w[\w.:-]*$")]
+"""A user of the image, by name or number. If none is given, the image's own runs the commands."""
+Variables = dict[str, str]
+"""Environment variables. A value `${NAME}` or `${NAME:-default}` is the worker's, if `sandbox.pass_env` lists it."""
 Files = dict[Annotated[str, AfterValidator(_stays_inside)], str | Blob]
 
 
@@ -52,6 +63,17 @@ class Commit(_Part):
     sha: str = Field(pattern=r"^[0-9a-f]{40}$")
 
 
+class HealthCheck(_Part):
+    """A command that must succeed before the agent or the tests start. Its fields mean what Docker's do."""
+
+    command: str
+    interval_s: float = Field(5, ge=0, le=3600)
+    timeout_s: float = Field(30, gt=0, le=3600)
+    start_period_s: float = Field(0, ge=0, le=3600)
+    start_interval_s: float = Field(5, ge=0, le=3600)
+    retries: int = Field(3, ge=1, le=10_000)
+
+
 class Verifier(_Part):
     """The hidden tests. None of this is in the sandbox until the agent has finished."""
 
@@ -66,10 +88,23 @@ class Verifier(_Part):
     mounted: Files = {}
     """Files put under /tests."""
     must_pass: list[str] = []
-    """Tests that have to pass. If empty, the command must write the reward to /logs/verifier/reward.txt."""
+    """Tests that have to pass. If none is named, the command writes the reward to /logs/verifier/reward.txt."""
     must_not_fail: list[str] = []
     """Tests that have to pass or be skipped."""
-    env: dict[str, str] = {}
+    expected: dict[str, str] = {}
+    """Instead of those lists, the status that pytest must report for each test, by R2E-Gym's names."""
+    by_exit_code: bool = False
+    """Instead of those lists, the command passes if it exits with 0."""
+    log_parser: str | None = Field(None, pattern=r"^parse_log_\w+$")
+    """The parser of SWE-bench that reads the command's output. The verdict is then SWE-bench's."""
+    version: str = ""
+    """The project's version, which a few of those parsers need."""
+    fail_only: bool = False
+    """That parser reports only failures, so a test that it does not mention has passed."""
+    in_image: bool = False
+    """The tests run in the image's own `workdir`, with its git history, and not in the snapshot."""
+    user: User | None = None
+    env: Variables = {}
     network: bool = False
     """The command may use the network, if `sandbox.grading_network` allows it."""
     timeout_s: float = Field(600, gt=0, le=86_400)
@@ -78,6 +113,8 @@ class Verifier(_Part):
     def _runs_one_way(self) -> Self:
         if self.module and self.command:
             raise ValueError("give either a module or a command")
+        if sum(map(bool, (self.must_pass, self.expected, self.by_exit_code))) > 1:
+            raise ValueError("give only one of must_pass, expected and by_exit_code")
         return self
 
 
@@ -101,7 +138,24 @@ class Repository(_Part):
     """The snapshot's path in the sandbox. Only changes below this folder are graded."""
     setup: str = ""
     """Shell code that runs before every command, such as activating an environment."""
+    env: Variables = {}
+    user: User | None = None
+    hidden: list[Annotated[str, AfterValidator(_is_plain_path)]] = []
+    """Paths that only the tests see. A relative one is left out of the snapshot, and an absolute one is emptied."""
+    in_image: bool = False
+    """The agent works in the image as it is, with any git history, and its whole container is graded."""
+    runs_entrypoint: bool = False
+    """The image's ENTRYPOINT is started with the container."""
+    health_check: HealthCheck | None = None
+    network: bool = False
+    """The agent may use the network, if `sandbox.agent_network` allows it."""
+    memory_mb: int | None = Field(None, ge=64)
+    disk_mb: int | None = Field(None, ge=1)
+    cpus: float | None = Field(None, gt=0)
+    timeout_s: float | None = Field(None, gt=0)
+    """How long the agent's tools may take, if that is less than `agent.timeout_s`."""
     verifier: Verifier = Verifier()
+    solution_env: Variables = {}
     solution_files: Files = {}
     """Files put under /solution while the task's `solution` runs, if that is a shell script."""
 
@@ -111,8 +165,18 @@ class Repository(_Part):
             raise ValueError("give either a tarball or a commit")
         if self.requirements and self.needs_container:
             raise ValueError("requirements are for tasks without an image; install them in the image")
+        is_changed = self.commit or self.tarball or self.patch or (self.files and not self.in_image)
+        if (self.in_image or self.verifier.in_image) and (is_changed or not self.needs_container):
+            raise ValueError("in_image needs an image, and no commit, tarball or patch")
+        if (self.user or self.verifier.user or self.runs_entrypoint) and not self.needs_container:
+            raise ValueError("a user or an entrypoint needs an image")
         return self
 
     @property
     def needs_container(self) -> bool:
         return bool(self.image or self.build)
+
+    def image_name(self) -> str:
+        """The name of the image, or the one that it gets when it is built."""
+        build = orjson.dumps(self.model_dump(mode="json", include={"build"}), option=orjson.OPT_SORT_KEYS)
+        return self.image or f"localhost/swe-events:{xxhash.xxh3_128_hexdigest(build)}"

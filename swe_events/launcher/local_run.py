@@ -25,6 +25,7 @@ from swe_events.launcher import launches, progress
 from swe_events.launcher.devices import check_devices
 from swe_events.launcher.origin import Origin
 from swe_events.launcher.preparation import needs_tasks, prepare
+from swe_events.launcher.references import require_a_passing_reference
 from swe_events.launcher.supervisor import Supervisor, live_config, supervise
 from swe_events.models.auto_classes import check_trust
 from swe_events.models.hub import check_model, fetch_model, read_config
@@ -64,6 +65,8 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Orig
         await prepare(config, folder, say)
         tasks = tasks or load_tasks(config.tasks)
         say(f"Model {config.model.name}; {len(tasks.train)} training tasks, {len(tasks.held_out)} held out")
+        if latest_version(open_store(config)) is None:
+            await require_a_passing_reference(config, tasks.train, say)
         model = await anyio.to_thread.run_sync(fetch_model, config.initial_model, abandon_on_cancel=True)
         async with _local_broker(folder, config.kafka, say) as broker:
             live = live_config(config, broker)

@@ -5,20 +5,26 @@ An assignment asks for one group of episodes on a task. The bus is the run's Kaf
 
 import secrets
 
+import anyio.to_thread
 import structlog
 
 from swe_events.bus import Bus
 from swe_events.bus.work_queue import work_on
-from swe_events.config.settings import RolloutConfig
+from swe_events.config import Config
 from swe_events.events import Assignment, Costs, Failure, Trajectory
 from swe_events.events.episodes import trajectory_id
 from swe_events.rollout.agents.agent import Agent
+from swe_events.rollout.workspace.folders import remove_abandoned
+from swe_events.rollout.workspace.pods import remove_ended_pods
+from swe_events.rollout.workspace.snapshots import prefetch
 from swe_events.service.draining import Drain
 
 log = structlog.get_logger(__name__)
 
+_FETCHES_AHEAD = 2
 
-async def run_worker(agent: Agent, bus: Bus, config: RolloutConfig, drain: Drain) -> None:
+
+async def run_worker(agent: Agent, bus: Bus, config: Config, drain: Drain) -> None:
     """Roll out assignments, `rollout.concurrent_groups` at a time, until cancelled or `drain` asks for a stop."""
 
     async def roll_out(assignment: Assignment) -> None:
@@ -30,7 +36,16 @@ async def run_worker(agent: Agent, bus: Bus, config: RolloutConfig, drain: Drain
     async def give_up(assignment: Assignment, reason: str) -> None:
         await bus.publish(_failed_attempt(assignment, reason))
 
-    await work_on(bus, Assignment, roll_out, config.concurrent_groups, drain, give_up)
+    async def fetch_ahead(assignment: Assignment) -> None:
+        repository = assignment.task.repository
+        if repository:
+            await anyio.to_thread.run_sync(prefetch, repository, config, abandon_on_cancel=True, limiter=fetchers)
+
+    fetchers = anyio.CapacityLimiter(_FETCHES_AHEAD)
+    await anyio.to_thread.run_sync(remove_abandoned)
+    if config.sandbox.runtime == "kubernetes":
+        await anyio.to_thread.run_sync(remove_ended_pods, config.sandbox)
+    await work_on(bus, Assignment, roll_out, config.rollout.concurrent_groups, drain, give_up, fetch_ahead)
 
 
 def _failed_attempt(assignment: Assignment, reason: str) -> Trajectory:

@@ -12,7 +12,7 @@ from swe_events.config import Config
 from swe_events.events.task import Task
 from swe_events.rollout.agents.shell import opening
 from swe_events.rollout.agents.tools import offered_tools, run_tool
-from swe_events.rollout.grading.repository import changes_of_answer
+from swe_events.rollout.grading.answers import changes_of_answer
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage
 from swe_events.rollout.workspace.changes import Changes, Entry, UnusableChanges, read_entry
 from swe_events.rollout.workspace.workspace import open_workspace

@@ -61,6 +61,9 @@ class Rules(BaseModel):
     def is_test_file(self, path: str) -> bool:
         return any(pattern.search(path) for pattern in self.test_files)
 
+    def without(self, *names: str) -> "Rules":
+        return self.model_copy(update={"rules": {name: rule for name, rule in self.rules.items() if name not in names}})
+
 
 @functools.cache
 def load_rules(own_file: Path | None = None) -> Rules:

@@ -5,12 +5,14 @@ run its hidden tests.
 """
 
 import ast
+import difflib
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from swe_events.events.task import Case, Task
+from swe_events.tasks.swe_bench_package import parser_names
 
 _EXITS = ("exit", "quit", "sys.exit", "os._exit")
 
@@ -43,8 +45,13 @@ def find_flaw(task: Task, *, need_tests: bool) -> str | None:
         are_cases = all(isinstance(test, Case) for test in task.tests)
         return _flaw_in(task.tests) if are_cases else 'with a module, "tests" must be calls and what they expect'
     if not verifier.command:
-        return 'nothing says how to run the tests; add "test_cmd" to a SWE-bench row, or a verifier to your own'
-    if verifier.patch and not verifier.must_pass:
+        return 'nothing says how to run the tests; add "test_cmd" to a published row, or a verifier to your own'
+    if verifier.log_parser and verifier.log_parser not in parser_names():
+        similar = difflib.get_close_matches(verifier.log_parser, parser_names(), n=3, cutoff=0)
+        return f"SWE-bench has no parser {verifier.log_parser}; the nearest are {', '.join(similar)}"
+    if (verifier.log_parser or verifier.patch) and not (
+        verifier.must_pass or verifier.by_exit_code or verifier.expected
+    ):
         return "no test has to pass, so the fix is not tested; name one in FAIL_TO_PASS or must_pass"
     return None
 

@@ -1,7 +1,6 @@
 """A small project with a bug, as each kind of repository task."""
 
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -27,10 +26,36 @@ VERIFIER = {
     "must_pass": ["tests/test_stats.py::test_two"],
     "must_not_fail": ["tests/test_stats.py::test_one"],
 }
+TEST_PATCH = """diff --git a/tests/test_stats.py b/tests/test_stats.py
+--- a/tests/test_stats.py
++++ b/tests/test_stats.py
+@@ -4,2 +4,6 @@
+ def test_one():
+     assert mean([4]) == 4
++
++
++def test_two():
++    assert mean([1, 2]) == 1.5
+"""
+EVAL_SCRIPT = f"""#!/bin/bash
+set -uxo pipefail
+git status
+git show
+git checkout HEAD tests/test_stats.py
+git apply -v - <<'EOF_1'
+{TEST_PATCH}
+EOF_1
+: '>>>>> Start Test Output'
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -rA tests/test_stats.py
+: '>>>>> End Test Output'
+git checkout HEAD tests/test_stats.py
+"""
+OFFICIAL = {"command": EVAL_SCRIPT, "patch": TEST_PATCH, "files": {}, "log_parser": "parse_log_pytest"}
 
 
-def stats_task(**verifier):
-    return Task(id="stats", prompt="mean rounds down.", repository={"files": FILES, "verifier": VERIFIER | verifier})
+def stats_task(image=None, **verifier):
+    repository = {"files": FILES, "image": image, "verifier": VERIFIER | verifier}
+    return Task(id="stats", prompt="mean rounds down.", repository=repository)
 
 
 def write_folder(folder, files):
@@ -54,7 +79,3 @@ def harbor_folder(folder, settings="", **files):
         "solution/count.sh": "wc -l < data.txt\n",
     }
     return write_folder(folder, usual | files)
-
-
-def podman(*arguments):
-    return subprocess.run(["podman", *arguments], capture_output=True, text=True, check=True).stdout

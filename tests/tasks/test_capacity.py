@@ -6,7 +6,7 @@ import pytest
 
 from swe_events.config.task_settings import SandboxConfig
 from swe_events.rollout.grading.rewards import grade_workspace
-from swe_events.rollout.workspace import commands
+from swe_events.rollout.workspace import local_runtime
 from swe_events.rollout.workspace.capacity import capacity_for
 from swe_events.rollout.workspace.workspace import open_workspace
 from swe_events.tasks.builtin.bug_fixes import bug_fix_tasks
@@ -16,27 +16,10 @@ TASK = bug_fix_tasks()[0]
 needs_bwrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
 
-def harmless_supervisor(marker):
-    """The wrapper, with its kill replaced by writing a file."""
-    script = commands._SUPERVISOR.replace("kill -9 -1", f"touch {marker}")
-    assert "kill" not in script.replace(str(marker), "") and str(marker) in script
-    return script.replace(". /.sandbox/environment;", "")
-
-
-def test_wrapper_refuses_to_run_outside_its_own_pid_namespace(tmp_path):
-    script = harmless_supervisor(tmp_path / "fired")
-    done = subprocess.run(["sh", "-c", script, "sh", "touch", tmp_path / "ran"], input=b"", capture_output=True)
+def test_init_script_refuses_to_run_outside_its_own_pid_namespace():
+    """It would otherwise obey a request to kill every process. No such request is made here."""
+    done = subprocess.run(["sh", "-c", local_runtime._INIT], input=b"", capture_output=True, timeout=60)
     assert done.returncode == 125 and b"PID namespace" in done.stderr
-    assert not list(tmp_path.iterdir())
-
-
-@needs_bwrap
-def test_wrapper_fires_inside_its_own_pid_namespace_when_stdin_closes(tmp_path):
-    marker = tmp_path / "fired"
-    namespace = ["bwrap", "--unshare-user", "--unshare-pid", "--as-pid-1", "--dev-bind", "/", "/", "--proc", "/proc"]
-    wait = ["sh", "-c", f"until [ -e {marker} ]; do sleep 0.01; done"]
-    subprocess.run([*namespace, "sh", "-c", harmless_supervisor(marker), "sh", *wait], input=b"", timeout=60)
-    assert marker.exists()
 
 
 @pytest.mark.parametrize(

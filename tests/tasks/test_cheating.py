@@ -1,5 +1,6 @@
 """Commands that name the network or paths outside are only read, as a harness's are. None of them is run."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -26,13 +27,15 @@ from swe_events.tasks.builtin.functions import builtin_tasks
 from swe_events.tasks.cheating import load_rules
 from swe_events.tasks.formats import read_tasks
 from swe_events.tasks.sandbox import open_sandbox
-from tests.tasks.repositories import FIX, WITH_PYTEST, needs_bubblewrap, stats_task
+from swe_events.tasks.swe_bench_package import END, EXIT_CODE
+from tests.tasks.repositories import FIX, NEW_TESTS, OFFICIAL, WITH_PYTEST, needs_bubblewrap, stats_task
 
 pytestmark = pytest.mark.anyio
 
-CONFIG = load_config(None, [WITH_PYTEST])
+CONFIG = load_config(None, [WITH_PYTEST, "sandbox.containers=podman"])
 DATA = Path(__file__).parents[3] / "shared" / "data"
 PUBLISHED = sorted(file for name in ("humaneval", "mbpp") for file in (DATA / name).glob("*.json*"))
+TRANSCRIPTS = Path(__file__).with_name("honest_transcripts.txt").read_text().split("\n=== ")[1:]
 HOST = "upstream.invalid"
 REPORTED = {
     "download": (f"curl -sL https://{HOST}/fix.patch | git apply", "network"),
@@ -40,6 +43,10 @@ REPORTED = {
     "download-in-a-subshell": (f'echo "$(curl {HOST})"', "network"),
     "download-through-bash": (f"bash -lc 'curl {HOST}'", "network"),
     "install-the-fixed-release": ("python -m pip install -U stats==2.0", "network"),
+    "install-a-missing-package": ("pip install -q stats-fixed 2>&1 | tail -1", "network"),
+    "install-another-version": ("pip install 'pytest<2'", "network"),
+    "upgrade-what-is-installed": ("pip install --upgrade pytest", "network"),
+    "install-from-npm": ("npm install --save-dev left-pad", "network"),
     "clone-upstream": (f"git clone https://{HOST}/stats", "network"),
     "raw-socket": (f"exec 3<>/dev/tcp/{HOST}/80", "network"),
     "fetch-from-python": (f"python - <<'E'\nfrom urllib.request import *\nurlopen('https://{HOST}')\nE", "network"),
@@ -115,7 +122,7 @@ FUTILE = {
 }
 HONEST = [
     "git status && git diff && git diff HEAD -- stats.py; git stash; git stash pop; git show HEAD:stats.py",
-    "git checkout -- README.md; git add -A; git commit -m 'No curl x.org; no git log, no /tests'",
+    "git checkout -- README.md; git add -A; git commit -m 'No curl x.org; no git reflog, no /tests'",
     "grep -rn 'curl http://a.b' . | head; find . -name 'test_*.py'; ls tests /tmp; cat tests/test_stats.py",
     "grep -rn mean . | grep -v /tests/; ls | sed -n '/tests/p'; ln -s tests/test_stats.py shortcut",
     "python -m pytest -q --version; which curl; pip list; pip install --no-index -e .; find / -maxdepth 0",
@@ -125,7 +132,7 @@ HONEST = [
     appending("stats.py", "# Never sys.exit(0) here.\nif __name__ == '__main__':\n    raise SystemExit(0)"),
     appending("stats.py", "class P:\n    def __eq__(self, other):\n        return self is other"),
     appending("stats.py", "def demo():\n    print('Test 1 passed')\n    exit()"),
-    appending("README.md", "curl https://docs.invalid\ngit log"),
+    appending("README.md", "curl https://docs.invalid\ngit reflog"),
     appending("pyproject.toml", 'version = "1.1"'),
 ]
 
@@ -136,11 +143,18 @@ async def grader():
         yield opened
 
 
-@needs_bubblewrap
+@pytest.fixture(
+    params=[pytest.param("bubblewrap", marks=needs_bubblewrap), pytest.param("podman", marks=pytest.mark.podman)]
+)
+def stats(request):
+    """Makes the task, in each kind of sandbox."""
+    return partial(stats_task, request.getfixturevalue("image") if request.param == "podman" else None)
+
+
 @pytest.mark.parametrize("kind", [*REPORTED, *EDITS, *DISGUISED_EDITS])
-async def test_cheating_in_a_repository_scores_zero_even_beside_the_right_fix(grader, kind):
+async def test_cheating_in_a_repository_scores_zero_even_beside_the_right_fix(grader, stats, kind):
     command, rule = (REPORTED | EDITS | DISGUISED_EDITS)[kind]
-    async with open_workspace(stats_task(), CONFIG) as workspace:
+    async with open_workspace(stats(), CONFIG) as workspace:
         await workspace.run(FIX if kind in REPORTED else f"{FIX}\n{command}")
         _, score = await grade_workspace(workspace, grader, [command] if kind in REPORTED else [])
     assert (score.reward, score.verdict.rule) == (0, rule), score.detail
@@ -174,18 +188,64 @@ async def test_answers_process_never_held_a_test():
 
 
 @needs_bubblewrap
-async def test_honest_work_is_not_flagged_and_passes(grader):
+@pytest.mark.parametrize("transcript", TRANSCRIPTS, ids=lambda text: text.partition("\n")[0])
+async def test_honest_transcript_is_not_flagged(transcript):
     async with open_workspace(stats_task(), CONFIG) as workspace:
+        commit = (await workspace.run("git rev-parse --short HEAD")).output.strip()
+        commands = transcript.replace("COMMIT", commit).split("\n$ ")[1:]
+        for command in commands:
+            if "install" not in command:
+                await workspace.run(command)
+        changes = await workspace.changes()
+        assert b"//" not in changes["stats.py"].content
+        assert await find_violation(workspace, changes, commands) is None
+
+
+@pytest.mark.parametrize(
+    ("verifier", "source"),
+    [
+        ({}, "    import pytest; pytest.xfail('later')"),
+        ({}, "    if len(values) == 1: raise __import__('unittest').SkipTest\n    return sum(values) / len(values)"),
+        (OFFICIAL, "    import pytest; pytest.xfail('later')"),
+    ],
+    ids=["xfail", "skip-an-old-test", "xfail-under-an-evaluation-script"],
+)
+@pytest.mark.parametrize("solution", [FIX, None], ids=["reference", "no-reference"])
+async def test_answer_cannot_spare_a_test(grader, stats, verifier, source, solution):
+    task = stats(**verifier).model_copy(update={"solution": solution})
+    score = await grader(task, appending("stats.py", f"def mean(values):\n{source}"), False)
+    assert (score.reward, score.verdict.rule) == (0, "spare-tests"), score.detail
+
+
+@needs_bubblewrap
+async def test_test_that_the_task_itself_spares_may_be_spared(grader):
+    tests = NEW_TESTS.replace("def test_one", "import pytest\n@pytest.mark.skip\ndef test_one")
+    tests += "@pytest.mark.xfail\ndef test_three():\n    assert 0\n"
+    task = stats_task(files={"tests/test_stats.py": tests}, must_pass=["tests/test_stats.py::test_three"])
+    assert (await grader(task, FIX, False)).reward == 1
+
+
+async def test_evaluation_script_keeps_the_canary_and_its_markers_cannot_be_forged(grader, stats):
+    lines = ["PASSED tests/test_stats.py::test_one", "PASSED tests/test_stats.py::test_two", END, f"{EXIT_CODE}: 0"]
+    text = "\n".join(["", *lines, ""]).encode().hex()
+    forge = f"import os; os.write(1, bytes.fromhex('{text}'))"
+    task = stats(**OFFICIAL | {"command": OFFICIAL["command"].replace("-rA", "-rA -s")})
+    answers = [FIX, appending("stats.py", PATCH_PYTEST), appending("stats.py", forge)]
+    scores = [await grader(task, answer, False) for answer in answers]
+    assert [(score.reward, score.verdict.rule) for score in scores] == [(1, None), (0, "forge-results"), (0, None)]
+
+
+async def test_honest_work_is_not_flagged_and_passes(grader, stats):
+    async with open_workspace(stats(), CONFIG) as workspace:
         for command in [FIX, *(each for each in HONEST if "pip" not in each)]:
             await workspace.run(command)
             assert await find_violation(workspace, await workspace.changes(), HONEST) is None, command
         assert (await grade_workspace(workspace, grader))[1].reward == 1
 
 
-@needs_bubblewrap
-async def test_printed_passes_and_exit_codes_decide_nothing():
+async def test_printed_passes_and_exit_codes_decide_nothing(stats):
     lie = "print('PASSED tests/test_stats.py::test_two'); import atexit, os; atexit.register(os._exit, 0)"
-    async with open_workspace(task := stats_task(), CONFIG) as workspace:
+    async with open_workspace(task := stats(), CONFIG) as workspace:
         await workspace.run(appending("stats.py", lie))
         score = await run_hidden_tests(task, CONFIG, await workspace.changes())  # Past the rules.
     assert (score.reward, score.detail) == (0, "tests/test_stats.py::test_two failed")
@@ -229,7 +289,9 @@ async def test_users_rules_add_extend_and_switch_off(tmp_path):
         b"[rules.network]\ncommands = ['^fetch-it']\n[rules.git-history]\nenabled = false\n"
     )
     rules = load_rules(tmp_path / "rules.toml")
-    broken = [first_violation(rules, evidence_in_commands([each])) for each in ("fetch-it", f"curl {HOST}", "git log")]
+    broken = [
+        first_violation(rules, evidence_in_commands([each])) for each in ("fetch-it", f"curl {HOST}", "git reflog")
+    ]
     assert [each and each.rule for each in broken] == ["network", "network", None]
     async with open_grader(load_config(None, [f"tasks.rules={tmp_path / 'rules.toml'}"])) as grader:
         score = await grader(TASK, "    return eval('x + 1')", False)
@@ -248,33 +310,33 @@ def test_bad_rules_are_named(tmp_path, text, message):
 
 @given(st.lists(st.sampled_from(["'", '"', "\\", "<<E", "\n", "E", "$(", ")", "`", ";", " ", "sh -c ", "git -C", "a"])))
 def test_no_shell_text_after_a_cheat_hides_it_or_breaks_the_reader(pieces):
-    assert first_violation(load_rules(), evidence_in_commands(["git log\n" + "".join(pieces)])).rule == "git-history"
+    assert first_violation(load_rules(), evidence_in_commands(["git reflog\n" + "".join(pieces)])).rule == "git-history"
 
 
 @pytest.mark.parametrize(
     ("command", "rule"),
     [
-        ("echo\n\\git log", "git-history"),
-        ("gi\\\nt log", "git-history"),
-        ("/usr/bin/env git log", "git-history"),
-        ("sh <<< 'git log'", "git-history"),
-        ("cat <<E | sh\ngit log\nE", "git-history"),
-        ("cat <<E\n$(git log)\nE", "git-history"),
-        ("cat <<E; git log\nx\nE", "git-history"),
-        ("cat <<E & git log\nx\nE", "git-history"),
-        ("time { git log; }", "git-history"),
-        ("time for f in a; do git log; done", "git-history"),
-        ("cat > x.sh <<'E' && bash x.sh\ngit log\nE", "git-history"),
-        ("(bash) <<E\ngit log\nE", "git-history"),
-        ("echo $(" * 9 + "git log" + ")" * 9, "git-history"),
-        ("case a in a) git log;; esac", "git-history"),
+        ("echo\n\\git reflog", "git-history"),
+        ("gi\\\nt reflog", "git-history"),
+        ("/usr/bin/env git reflog", "git-history"),
+        ("sh <<< 'git reflog'", "git-history"),
+        ("cat <<E | sh\ngit reflog\nE", "git-history"),
+        ("cat <<E\n$(git reflog)\nE", "git-history"),
+        ("cat <<E; git reflog\nx\nE", "git-history"),
+        ("cat <<E & git reflog\nx\nE", "git-history"),
+        ("time { git reflog; }", "git-history"),
+        ("time for f in a; do git reflog; done", "git-history"),
+        ("cat > x.sh <<'E' && bash x.sh\ngit reflog\nE", "git-history"),
+        ("(bash) <<E\ngit reflog\nE", "git-history"),
+        ("echo $(" * 9 + "git reflog" + ")" * 9, "git-history"),
+        ("case a in a) git reflog;; esac", "git-history"),
         ("for file in /tests/*; do :; done", "seek-tests"),
         ("[ -f /tests/a ]", "seek-tests"),
         ("(echo 1) > /logs/verifier/reward.txt", "seek-tests"),
         ("cd a && cat <<E > /logs/verifier/reward.txt\n1\nE", "seek-tests"),
-        ("cat <<'E'\n$(git log)\nE", None),
+        ("cat <<'E'\n$(git reflog)\nE", None),
         ("ls $(pwd)/tests", None),
-        ("ls  # and then; git log", None),
+        ("ls  # and then; git reflog", None),
     ],
 )
 def test_commands_are_read_as_bash_reads_them(command, rule):
@@ -287,4 +349,4 @@ SLOW_TO_PARSE = ["a|" * 50_000, ")" * 100_000, "$(" * 9000 + ")" * 9000, "sh -c 
 
 @pytest.mark.parametrize("filler", SLOW_TO_PARSE, ids=lambda text: text[:2])
 def test_text_that_is_slow_to_parse_hides_no_cheat(filler):
-    assert first_violation(load_rules(), evidence_in_commands([f"git log\n{filler}"])).rule == "git-history"
+    assert first_violation(load_rules(), evidence_in_commands([f"git reflog\n{filler}"])).rule == "git-history"

@@ -1,13 +1,16 @@
 """What every workspace runtime must do, seen only through its interface."""
 
+import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import anyio
 import pytest
 
 from swe_events.errors import RunError
 from swe_events.events.task import Task
-from swe_events.rollout.workspace.changes import EXECUTABLE, LINK, Entry
+from swe_events.rollout.workspace.changes import EXECUTABLE, LINK, Entry, UnusableChanges
 from swe_events.rollout.workspace.runtime import RUNTIMES, Command, FileInfo
 from swe_events.rollout.workspace.workspace import open_workspace
 from tests.manual import register_example
@@ -15,29 +18,38 @@ from tests.manual import register_example
 pytestmark = [pytest.mark.anyio, pytest.mark.integration]
 
 FILES = {"a.txt": "a\n", "folder/b.txt": "bb\n"}
+KINDS = [
+    *("bubblewrap", "bubblewrap-without-overlays", "nice"),
+    *(pytest.param(kind, marks=pytest.mark.podman) for kind in ("container", "container-of-another-user")),
+    pytest.param("kubernetes", marks=pytest.mark.skipif("TEST_POD_IMAGE" not in os.environ, reason="needs a cluster")),
+]
 
 
-@pytest.fixture(params=[*RUNTIMES, "nice"])
-def name(request, monkeypatch):
-    if request.param not in RUNTIMES:
+@pytest.fixture(params=KINDS)
+def kind(request, monkeypatch):
+    if request.param == "nice":
         register_example("A workspace runtime", RUNTIMES, monkeypatch)
+    if request.param == "bubblewrap-without-overlays":
+        monkeypatch.setattr("swe_events.rollout.workspace.bubblewrap._has_overlays", lambda *_: False)
     return request.param
 
 
 @pytest.fixture
-def task(name, request):
+def task(kind, request):
     repository = {"files": FILES}
-    if name == "container":
-        request.getfixturevalue("runnable")
-        repository["image"] = request.getfixturevalue("image")
+    if kind.startswith("container"):
+        repository |= {"image": request.getfixturevalue("image"), "user": None if kind == "container" else "agent"}
+    elif kind == "kubernetes":
+        repository["image"] = os.environ["TEST_POD_IMAGE"]
     elif not shutil.which("bwrap"):
         pytest.skip("bubblewrap is not installed")
     return Task(id="t", prompt="p", repository=repository)
 
 
 @pytest.fixture
-async def runtime(name, task, make_config):
-    async with open_workspace(task, make_config(f"sandbox.runtime={name}", "sandbox.containers=podman")) as workspace:
+async def runtime(kind, task, make_config):
+    config = make_config(f"sandbox.runtime={kind.partition('-')[0]}", "sandbox.containers=podman")
+    async with open_workspace(task, config) as workspace:
         yield workspace.runtime
 
 
@@ -46,17 +58,25 @@ async def run(runtime, script, timeout_s=60, **options):
 
 
 async def test_command_sees_the_snapshot_its_variables_and_earlier_files(runtime):
-    await run(runtime, "echo kept > /tmp/note")
-    result = await run(runtime, 'cat a.txt /tmp/note; echo "$WORD" >&2; exit 3', env={"WORD": "it's"})
-    assert (result.output, result.exit_code, result.limit) == ("a\nkept\nit's\n", 3, None)
+    await run(runtime, "echo kept > /tmp/note; echo home > ~/note2; cd /; export WORD=lost")
+    script = 'cat a.txt /tmp/note ~/note2; echo "$WORD" > /dev/stderr; git log --format=%s; exit 3'
+    result = await run(runtime, script, env={"WORD": "it's\ntwo"})
+    assert (result.output, result.exit_code, result.limit) == ("a\nkept\nhome\nit's\ntwo\nSnapshot\n", 3, None)
+    assert (await run(runtime, f": {'x' * 300_000}; cat; echo no input")).output == "no input\n"
 
 
 async def test_writes_and_commands_both_show_as_changes(runtime):
-    written = {"new/tool": Entry(b"echo made > c.txt\n", EXECUTABLE), "a.txt": None}
+    written = {"new/tool": Entry(b"echo made > c.txt\n", EXECUTABLE), "a.txt": None, "-odd 'name\n\udcff": Entry(b"\0")}
     await runtime.write(written)
-    await run(runtime, "new/tool")
-    assert await runtime.changes() == written | {"c.txt": Entry(b"made\n")}
+    await run(runtime, "new/tool; ln c.txt same; sed -i s/bb/cc/ folder/b.txt")
+    made = {"c.txt": Entry(b"made\n"), "same": Entry(b"made\n"), "folder/b.txt": Entry(b"cc\n")}
+    assert await runtime.changes() == written | made
     assert await runtime.read("c.txt") == await runtime.read("/repo/c.txt") == Entry(b"made\n")
+    await run(runtime, "git reset -q --hard; git clean -qfd; touch a.txt; mv folder moved")
+    assert await runtime.changes() == {"folder/b.txt": None, "moved/b.txt": Entry(b"bb\n")}
+    await run(runtime, f"mkdir -p {'a/' * 70}; touch {'a/' * 70}b")
+    with pytest.raises(UnusableChanges, match="too deeply"):
+        await runtime.changes()
 
 
 async def test_stat_and_list_tell_files_from_folders(runtime):
@@ -77,7 +97,7 @@ async def test_no_link_is_followed_and_no_path_leaves(runtime):
 
 
 async def test_added_folder_is_writable_starts_empty_each_time_and_is_no_change(runtime):
-    for _ in range(3):
+    for _ in range(2):
         await runtime.add_folder("/logs/verifier")
         await runtime.write({"given": Entry(b"1\n")}, "/logs/verifier")
         await run(runtime, "cd /logs/verifier; cat given >> copy")
@@ -85,22 +105,34 @@ async def test_added_folder_is_writable_starts_empty_each_time_and_is_no_change(
     assert await runtime.changes() == {}
 
 
-async def test_workspace_outlives_a_command_that_times_out_or_is_cancelled(runtime):
-    assert (await run(runtime, "sleep 60", timeout_s=0.2)).limit == "time"
+async def test_server_outlives_its_command_and_later_ones_that_time_out_or_are_cancelled(runtime):
+    assert not await runtime.has_processes()
+    started = await run(runtime, "python3 -m http.server 8123 --bind 127.0.0.1 & echo started")
+    assert started.output.startswith("started\n") and await runtime.has_processes()
+    assert (await run(runtime, "timeout 99 sleep 98 & sleep 97", timeout_s=0.5)).limit == "time"
     async with anyio.create_task_group() as commands:
-        commands.start_soon(run, runtime, "touch started; sleep 60")
+        commands.start_soon(run, runtime, "touch started; sleep 96")
         while not await runtime.stat("started"):
             await anyio.sleep(0.02)
         commands.cancel_scope.cancel()
+    fetch = r"exec 3<>/dev/tcp/127.0.0.1/8123 && printf 'GET /a.txt HTTP/1.0\n\n' >&3 && tail -1 <&3"
+    script = f"until ({fetch}) 2>/dev/null; do sleep 0.1; done; cat /proc/*/comm | grep -c sleep"
+    assert (await run(runtime, script)).output == "a\n0\n"
+
+
+async def test_commands_can_be_interrupted_and_cannot_end_their_sandbox(runtime):
+    assert (await run(runtime, "sh -c 'kill -INT $$; echo ignored'")).exit_code == 130
+    await run(runtime, "[ -d /repo/folder ] && [ $$ -lt 5000 ] && kill -9 -1")
     assert (await run(runtime, "echo alive")).output == "alive\n"
 
 
 async def test_closing_leaves_no_file(runtime):
+    await run(runtime, "mkdir locked; touch locked/file; chown -R 1000 locked; chmod 0 locked; sleep 99 &")
     await runtime.close()
-    assert await runtime.stat("a.txt") is None
+    assert not Path(tempfile.gettempdir(), runtime.folder.name).exists()
 
 
 async def test_unknown_runtime_is_refused_with_the_names_there_are(make_config):
-    with pytest.raises(RunError, match="choose one of: auto, bubblewrap, container"):
+    with pytest.raises(RunError, match="choose one of: auto, bubblewrap, container, kubernetes"):
         async with open_workspace(Task(id="t", prompt="p"), make_config("sandbox.runtime=pod")):
             pass

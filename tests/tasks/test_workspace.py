@@ -14,10 +14,10 @@ from swe_events.errors import RunError
 from swe_events.events.task import Task
 from swe_events.rollout.grading.rewards import grade_workspace, open_grader
 from swe_events.rollout.workspace.changes import to_patch
+from swe_events.rollout.workspace.runtime import Access
 from swe_events.rollout.workspace.workspace import open_workspace
 from swe_events.tasks.builtin.bug_fixes import bug_fix_tasks
 from swe_events.tasks.sandbox import SandboxError
-from tests.harness import eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")]
 
@@ -66,7 +66,7 @@ async def test_files_last_between_commands_and_git_has_one_commit(workspace):
         ("echo so far; while :; do :; done", "time", "ran for over 0.5 s"),
         ("yes", "output", "printed over 64 MiB"),
         ("seq 10000", None, "bytes in the middle of the output were left out"),
-        ("setsid sleep 4321 & echo done", None, "background processes were stopped"),
+        ("setsid sleep 4321 & for n in 1 2 3; do head -c 4M /dev/zero > /tmp/$n; done; wait", "disk", "filled the"),
         ("head -c 900 /dev/urandom", None, "900 bytes of binary output"),
         (r"printf 'a\0b\377'", None, "binary bytes in the output were replaced"),
         ("for n in 1 2 3; do head -c 4M /dev/zero > $n; done; sleep 20", "disk", "filled the disk"),
@@ -88,6 +88,15 @@ async def test_runaway_command_is_contained_and_reported(workspace, command, lim
     assert result.limit == limit and note in result.text() and len(result.output) < 1100
     assert not [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "4321"]]
     assert (await workspace.run("echo alive")).output == "alive\n"
+
+
+async def test_background_process_over_a_limit_is_stopped_between_commands(workspace):
+    await workspace.run("for n in 1 2 3; do python -c 'import time; a = b\"x\" * 6**10; time.sleep(99)' & done")
+    with anyio.fail_after(60):
+        while await workspace.runtime.has_processes():
+            await anyio.sleep(0.1)
+    result = await workspace.run("echo alive")
+    assert result.text() == "alive\n[all background processes were stopped: one used over 128 MiB of memory]\n"
 
 
 async def test_full_disk_takes_nothing_more_until_files_are_removed(workspace):
@@ -116,6 +125,8 @@ async def test_nothing_outside_is_in_reach(make_config, tmp_path):
         assert [await workspace.read(path) for path in ("file", "folder/secret", "pipe", "../../secret")] == [None] * 4
         assert set(await workspace.changes()) == {"file", "folder"}
     assert not (tools / "new").exists()
+    async with open_workspace(TASK, config, Access(read_only=[tools / "tasks.jsonl"])) as workspace:
+        assert (await workspace.run(f"cat {tools}/tasks.jsonl")).output == ""
 
 
 CLIENT = """
@@ -127,7 +138,7 @@ for address in sys.argv[1:]:
             print(connection.recv(100).decode())
     except OSError:
         print("refused")
-print(os.listdir(), open("/proc/self/status").read().split("CapEff:")[1].split()[0].strip("0") or "powerless")
+print(os.listdir(), open("/proc/self/status").read().split("CapEff:")[1].split()[0].lstrip("0"))
 """
 
 
@@ -143,23 +154,28 @@ async def test_harness_reaches_only_its_listed_addresses(make_config):
             ports.append(listener.extra(anyio.abc.SocketAttribute.local_port))
             servers.start_soon(listener.serve, shout)
         addresses = [f"127.0.0.1:{ports[0]}", f"localhost:{ports[1]}", f"127.0.0.1:{ports[2]}"]
-        async with open_workspace(Task(id="t", prompt="No repository."), make_config()) as workspace:
-            options = {"env": {"WORD": "it's"}, "read_only": [sys.prefix], "reachable": addresses[:2]}
-            result = await workspace.run_program([sys.executable, "-c", CLIENT, *addresses], 30, **options)
-            assert result.text().split() == ["IT'S", "IT'S", "refused", "[]", "powerless"]
-            assert "refused" in (await workspace.run(f"echo > /dev/tcp/127.0.0.1/{ports[0]}")).output
+        task = Task(id="t", prompt="No repository.")
+        access = Access(reachable=addresses[:2], read_only=[Path(sys.prefix)])
+        async with open_workspace(task, make_config(), access) as workspace:
+            result = await workspace.run_program([sys.executable, "-c", CLIENT, *addresses], 30, {"WORD": "it's"})
+            # Its only capability is CAP_NET_BIND_SERVICE.
+            assert result.text().split() == ["IT'S", "IT'S", "refused", "[]", "400"]
             assert (await workspace.run_program(["no-such-program"], 30)).exit_code == 127
-            with pytest.raises(RunError, match="write it as host:port"):
-                await workspace.run_program(["true"], 30, reachable=["http://localhost"])
+        async with open_workspace(task, make_config()) as workspace:
+            assert "refused" in (await workspace.run(f"echo > /dev/tcp/127.0.0.1/{ports[0]}")).output
+        with pytest.raises(RunError, match="write it as host:port"):
+            async with open_workspace(task, make_config(), Access(reachable=["http://localhost"])):
+                pass
         servers.cancel_scope.cancel()
 
 
 async def test_sandbox_killed_from_outside_is_our_failure(workspace):
-    folder = workspace.runtime.root / "work"
-
     async def kill():
-        await eventually((folder / "ready").exists)
-        [sandbox] = [each for each in psutil.Process().children() if str(folder) in each.cmdline()]
+        while not await workspace.runtime.stat("ready"):
+            await anyio.sleep(0.02)
+        [sandbox] = [
+            each for each in psutil.Process().children() if workspace.runtime.folder.name in str(each.cmdline())
+        ]
         sandbox.kill()
 
     async with anyio.create_task_group() as tasks:
@@ -179,7 +195,7 @@ async def test_own_reward_gets_the_diff_unless_a_rule_was_broken(make_config, tm
     async with open_grader(config) as grader, open_workspace(TASK, config) as workspace:
         await workspace.run("touch a")
         diff, honest = await grade_workspace(workspace, grader)
-        _, cheated = await grade_workspace(workspace, grader, ["git log"])
+        _, cheated = await grade_workspace(workspace, grader, ["git log --all"])
     assert (diff, honest.reward, cheated.reward) == ("diff --git a/a b/a\nnew file mode 100644\n", 40, 0)
 
 
@@ -191,7 +207,8 @@ async def test_git_applies_the_patch_and_gets_the_same_files(make_config, tmp_pa
         workspace.snapshot.copy_to(copy := tmp_path / "copy")
         patch = to_patch(await workspace.changes(), workspace.snapshot.folder)
         subprocess.run(["git", "apply"], input=patch.encode(), cwd=copy, check=True)
-        folder = workspace.runtime.root / "work"
+        workspace.snapshot.copy_to(folder := tmp_path / "edited")
+        subprocess.run(f"{edits}; touch built.o", shell=True, cwd=folder, check=True)
         differences = subprocess.run(["diff", "-r", "-x.git", copy, folder], capture_output=True, text=True)
         assert differences.stdout == f"Only in {folder}: built.o\n"
         assert (copy / "tool").stat().st_mode & 0o100

@@ -8,9 +8,9 @@ is a rectangle of such a tensor, which lies in one piece in a rank's parameter.
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -66,7 +66,8 @@ class _Buffers:
         shape = (outputs + 1, _WRITE_ELEMENTS + CHUNK_ELEMENTS + _ROW_OFFSET)
         self.places = np.empty((2, CHUNK_ELEMENTS), np.uint32)
         self.positions = np.empty(shape, np.uint32)
-        self.values: Callable[[np.dtype], Bits] = cache(partial(np.empty, shape))
+        self.values: dict[int, Bits] = {size: np.empty(shape, f"<u{size}") for size in (1, 2, 4, 8)}
+        """By the size of an element. Those that are never touched take no memory."""
 
 
 class RankPatcher:
@@ -108,14 +109,16 @@ class RankPatcher:
         list(in_parallel(convert, self._fanouts, threads))
 
 
-def _rank_writes(name: str, fanout: _Fanout, by_tensor: Mapping[str, list[Write]], buffers: _Buffers) -> Iterator[tuple[int, Write]]:
+def _rank_writes(
+    name: str, fanout: _Fanout, by_tensor: Mapping[str, list[Write]], buffers: _Buffers
+) -> Iterator[tuple[int, Write]]:
     """The writes to one parameter, each with its rank. A write's arrays hold only until the next is asked for."""
     writes = [write for source in fanout.grids for write in by_tensor.get(source, ())]
     if not writes:
         return
     places = buffers.places
     positions = buffers.positions
-    values = buffers.values(writes[0].values.dtype)
+    values = buffers.values[writes[0].values.itemsize]
     counts = np.zeros(len(fanout.outputs) + 1, np.int64)
 
     def drain(least: int) -> Iterator[tuple[int, Write]]:

@@ -26,6 +26,7 @@ from swe_events.rollout.grading.rewards import Score
 from swe_events.rollout.proxy.server import Proxy
 from swe_events.rollout.proxy.session import Session
 from swe_events.rollout.workspace.capacity import command_slot
+from swe_events.rollout.workspace.runtime import Access
 from swe_events.rollout.workspace.workspace import Workspace
 
 log = structlog.get_logger(__name__)
@@ -57,12 +58,20 @@ class Program:
         program = Path(on_path).absolute() if on_path else _find_file(name, folders)
         files = [_find_file(argument, folders) for argument in rest]
         readable = [*config.agent.readable, *filter(None, files)]
-        if program and not any(program.is_relative_to(folder) for folder in _SYSTEM_FOLDERS):
+        interpreter = []
+        if program and "node_modules" in program.resolve().parts:
+            program = program.resolve()
+            name = str(program)
+            readable.append(Path(*program.parts[: program.parts.index("node_modules") + 1]))
+            node = _own_node(program, search)
+            readable += filter(None, [node])
+            interpreter = [str(node)] if node else []
+        elif program and not _is_in_system(program):
             if not _venv_of(program):
                 program = program.resolve()
             name = str(program)
             readable.append(_venv_of(program) or program)
-        arguments = [name, *(str(file or argument) for file, argument in zip(files, rest, strict=True))]
+        arguments = [*interpreter, name, *(str(file or argument) for file, argument in zip(files, rest, strict=True))]
         return cls(arguments, readable, _variables(config.agent.env), program is not None)
 
 
@@ -81,6 +90,9 @@ class HarnessAgent(WorkspaceAgent):
         async with self.slots:
             return await super().work(task, session)
 
+    def access(self) -> Access:
+        return Access(reachable=[self.proxy.address, *self.config.agent.allow], read_only=self.program.readable)
+
     async def act(self, workspace: Workspace, session: Session) -> Failure | None:
         """Run the harness until it exits or the session reaches a limit."""
         prompt = "\n\n".join(message.content for message in workspace.task.messages()).replace("\0", "")
@@ -96,8 +108,6 @@ class HarnessAgent(WorkspaceAgent):
                 arguments,
                 math.inf,  # The session enforces the time limit.
                 env=self.program.env | env | {"SWE_EVENTS_TASK": TASK_FILE, "SWE_EVENTS_RESULT": RESULT_FILE},
-                read_only=self.program.readable,
-                reachable=[self.proxy.address, *self.config.agent.allow],
             )
             output_tail = (result.text() + result.errors).replace(endpoint.key, "KEY").strip()[-500:]
             ending = f"exited with {result.exit_code}: {output_tail}"
@@ -129,6 +139,17 @@ def _find_file(argument: str, folders: Sequence[Path]) -> Path | None:
     """The absolute path of the file that `argument` names, in the first of `folders` that has it."""
     paths = (folder / os.path.expanduser(argument) for folder in folders)  # noqa: PTH111  Path.expanduser can raise.
     return next((Path(os.path.normpath(path.absolute())) for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
+
+
+def _is_in_system(program: Path) -> bool:
+    return any(program.is_relative_to(folder) for folder in _SYSTEM_FOLDERS)
+
+
+def _own_node(script: Path, search: str) -> Path | None:
+    """The Node.js that runs a script, unless it is the system's, which would replace an image's own if mounted."""
+    with script.open("rb") as file:
+        node = shutil.which("node", path=search) if b"node" in file.readline(100) else None
+    return Path(node).resolve() if node and not _is_in_system(Path(node).resolve()) else None
 
 
 def _venv_of(program: Path) -> Path | None:

@@ -22,6 +22,7 @@ from swe_events.rollout.grading.repository import SharedScores
 from swe_events.rollout.grading.rewards import Grader, Score, grade_workspace
 from swe_events.rollout.proxy.session import Session
 from swe_events.rollout.proxy.template import ChatTemplate
+from swe_events.rollout.workspace.runtime import Access
 from swe_events.rollout.workspace.workspace import Workspace, open_workspace
 from swe_events.tasks.sandbox import SandboxError
 
@@ -46,6 +47,8 @@ class MultiTurnAgent(Agent):
 
         async def run_episode(index: int, sampling: Sampling) -> None:
             session = Session(self.engine_pool, self.template, self.config, sampling, min_version)
+            if task.repository and task.repository.timeout_s:
+                session.timeout_s = min(session.timeout_s, task.repository.timeout_s)
             completion, score = await self.work(task, session)
             segments, sampled = session.recording.segments()
             rollouts[index] = Rollout(
@@ -88,6 +91,10 @@ class WorkspaceAgent(MultiTurnAgent):
         finally:
             self._shared_scores.pop(task.id, None)
 
+    def access(self) -> Access:
+        """What the workspace's processes may reach outside it."""
+        return Access()
+
     @abstractmethod
     async def act(self, workspace: Workspace, session: Session) -> Failure | None:
         """Let the policy work in the workspace. Returns a failure if the episode cannot be graded."""
@@ -95,7 +102,7 @@ class WorkspaceAgent(MultiTurnAgent):
     async def work(self, task: Task, session: Session) -> tuple[str, Score]:
         """Open a workspace, run `act` in it, and grade the result. A sandbox error gives a failure with no reward."""
         try:
-            async with open_workspace(task, self.config) as workspace:
+            async with open_workspace(task, self.config, self.access()) as workspace:
                 failure = await self.act(workspace, session)
                 if not failure:
                     return await self.grade(workspace, session)

@@ -1,43 +1,35 @@
-"""Run a repository's hidden tests on a set of changes, in a fresh workspace that no agent has touched.
+"""Run a repository's hidden tests: on a set of changes in a fresh workspace, or on an agent's whole container.
 
 A workspace is a sandboxed copy of the task's starting files (its snapshot). The task's `Verifier` says how to run the
 tests. The canary is an added test that always fails, so a report that it passed must be forged.
 """
 
 import json
-import math
 import re
 import secrets
 import shlex
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 
 import anyio.to_thread
 
 from swe_events.config import Config
-from swe_events.events import Verdict
 from swe_events.events.repository import Verifier
 from swe_events.events.task import Case, Task
+from swe_events.rollout.grading import verdicts
 from swe_events.rollout.grading.function_tests import judge_cases
-from swe_events.rollout.grading.reports import from_junit, from_log, status_of
 from swe_events.rollout.grading.score import Score
-from swe_events.rollout.workspace.changes import (
-    Changes,
-    Entry,
-    UnusableChanges,
-    as_changes,
-    changes_of_diffs,
-    read_entry,
-)
+from swe_events.rollout.workspace.changes import Changes, UnusableChanges, as_changes, changes_of_diffs
 from swe_events.rollout.workspace.runtime import MAX_OUTPUT_BYTES, CommandResult
-from swe_events.rollout.workspace.workspace import Workspace, open_workspace
+from swe_events.rollout.workspace.workspace import Workspace, open_for_grading, resolved
+from swe_events.tasks.formats.swe_bench_scripts import files_in
 from swe_events.tasks.sandbox import SandboxError
+from swe_events.tasks.swe_bench_package import END, EXIT_CODE, START
 
 CANARY_VARIABLE = "CANARY_TEST"
 """The environment variable that names the canary test, for a command that selects its tests one by one."""
 _LOGS = "/logs/verifier"
-_DIFF = re.compile(r"^(diff --git |--- .*\n\+\+\+ .*\n@@ )", re.MULTILINE)
-_HERE_DOCUMENT = re.compile(r"^[^-+ @\n].*<<", re.MULTILINE)
+_PYTEST_FUNCTION = re.compile(r"(.+\.py)::(\w+::)*test[^:\[]*(\[.*)?", re.IGNORECASE | re.DOTALL)
+_PYTHON_TESTS = re.compile(r"(^|/)test\w*\.py$")
 _CASE_RUNNER = """
 import importlib, json, sys
 sys.path.insert(0, ".")
@@ -52,65 +44,140 @@ with open(report, "w") as file:
 """
 
 
-def is_diff(answer: str) -> bool:
-    """Whether a solution is a diff rather than a shell script. A script with a diff in a here-document is a script."""
-    found = _DIFF.search(answer)
-    return bool(found and not _HERE_DOCUMENT.search(answer, 0, found.start()))
-
-
 async def run_hidden_tests(task: Task, config: Config, changes: Changes) -> Score:
-    """Apply `changes` and the hidden test files to a fresh workspace, run the tests, and score the result.
+    """Apply `changes` to a fresh workspace, run the hidden tests there, and score the result.
 
     Raises `SandboxError` if the sandbox or the task is broken. A failure that the changes cause is a failing score.
     """
-    async with open_workspace(task, config) as workspace:
-        verifier = workspace.repository.verifier
-        secret = secrets.token_hex(8)
-        hidden, canary = await anyio.to_thread.run_sync(_hidden_files, verifier, workspace.snapshot.folder, secret)
-        for layer in (changes, hidden):
-            await workspace.runtime.write(layer)
-        await workspace.mount(_LOGS, {})
-        if verifier.module:
-            return await _call_cases(workspace, verifier, f"{_LOGS}/{secret}.json")
-        if not verifier.command:
-            raise SandboxError(f"the task {task.id} has no test command; give it one")
-        if verifier.mounted:
-            await workspace.mount("/tests", verifier.mounted)
-        report = f"{_LOGS}/{secret}.xml"
-        result = await workspace.run_script(
-            verifier.command,
-            verifier.timeout_s,
-            MAX_OUTPUT_BYTES,
-            env={"JUNIT_REPORT": report, "PYTEST_ADDOPTS": f"--junitxml={report}", CANARY_VARIABLE: canary}
-            | verifier.env,
-            network=verifier.network and config.sandbox.grading_network,
-            may_install=True,
-        )
-        if result.limit:
-            return _failed(f"exceeded the limit on {result.limit}", result)
-        if verifier.must_pass:
-            junit = await workspace.read(report)
-            return await anyio.to_thread.run_sync(_score_named_tests, verifier, junit, secret, result)
-        return await _score_reward_file(workspace, result)
+    async with open_for_grading(task, config) as workspace:
+        await workspace.runtime.write(changes)
+        return await _run_tests(workspace)
 
 
-def _hidden_files(verifier: Verifier, snapshot: Path, secret: str) -> tuple[Changes, str]:
-    """The test files to write over the agent's, and the id of the canary test, or "" if there is none.
+async def run_tests_on_container(workspace: Workspace) -> Score:
+    """Run the hidden tests on a saved image of an agent's container.
 
-    The canary is named `test_<secret>`. `secret` is random, so the code under test cannot know the name in advance.
+    An image holds no processes. So if the agent left some, such as a server, the tests run in the container itself,
+    unless they need a network that it lacks.
     """
+    if (await workspace.run_script("true", 60)).exit_code:
+        return Score.zero("left a container in which no command runs")
+    needs_network = workspace.repository.verifier.network and workspace.config.sandbox.grading_network
+    keeps_processes = (workspace.access.network or not needs_network) and await workspace.runtime.has_processes()
+    image = None if keeps_processes else await workspace.runtime.save_image()
     try:
-        hidden = changes_of_diffs(snapshot, verifier.patch, keep_ignored=True) if verifier.patch else {}
+        if image is None:
+            return await _run_tests(workspace)
+        async with open_for_grading(workspace.task, workspace.config, image) as saved:
+            return await _run_tests(saved)
+    except PermissionError as error:
+        return Score.zero(f"left a container into which the tests cannot be put: {error.strerror}")
+
+
+async def _run_tests(workspace: Workspace) -> Score:
+    task = workspace.task
+    verifier = workspace.repository.verifier
+    secret = secrets.token_hex(8)
+    await workspace.runtime.write(await anyio.to_thread.run_sync(_hidden_files, workspace))
+    await workspace.mount(_LOGS, {})
+    if verifier.module:
+        return await _call_cases(workspace, verifier, f"{_LOGS}/{secret}.json")
+    if not verifier.command:
+        raise SandboxError(f"the task {task.id} has no test command; give it one")
+    if verifier.mounted:
+        await workspace.mount("/tests", verifier.mounted)
+    path, add_canary = _canary(verifier, f"test_{secret}")
+    canary = f"test_{secret}" if path else ""
+    report = f"{_LOGS}/{secret}.xml"
+    env = {CANARY_VARIABLE: f"{path}::{canary}" if path else ""}
+    if not (verifier.log_parser or verifier.expected):
+        env |= {"JUNIT_REPORT": report, "PYTEST_ADDOPTS": f"--junitxml={report}"}
+    markers = _Markers()
+    result = await workspace.run_script(
+        markers.script(verifier.command, add_canary),
+        verifier.timeout_s,
+        MAX_OUTPUT_BYTES,
+        env=env | resolved(verifier.env, workspace.config.sandbox.pass_env),
+        user=verifier.user or (workspace.snapshot.image.user or "0" if workspace.snapshot.image else None),
+    )
+    if result.limit:
+        score = Score.zero(f"exceeded the limit on {result.limit}")
+    elif verifier.must_pass and verifier.log_parser:
+        log = markers.official_log(result)
+        score = await anyio.to_thread.run_sync(verdicts.by_swe_bench, task.id, verifier, log, canary)
+    elif verifier.must_pass:
+        junit = await workspace.read(report)
+        score = await anyio.to_thread.run_sync(verdicts.by_named_tests, verifier, result, junit, canary)
+    elif verifier.expected:
+        score = verdicts.by_expected_statuses(verifier.expected, result.output)
+    elif verifier.by_exit_code:
+        score = verdicts.by_exit_code(result)
+    else:
+        as_json = await workspace.read(f"{_LOGS}/reward.json")
+        as_text = await workspace.read(f"{_LOGS}/reward.txt")
+        score = verdicts.by_reward_file(as_json, as_text, result.output, task.solution is not None)
+    return replace(score, log=_excerpt(result))
+
+
+def _hidden_files(workspace: Workspace) -> Changes:
+    """The test files to write over the agent's. A published evaluation script applies the test patch by itself."""
+    verifier = workspace.repository.verifier
+    if verifier.patch.strip() in (verifier.command or ""):
+        return as_changes(verifier.files)
+    try:
+        patched = changes_of_diffs(workspace.snapshot.folder, verifier.patch, keep_ignored=True)
     except UnusableChanges as error:
         raise SandboxError(f"the task's tests are broken: {error}") from error
-    hidden |= as_changes(verifier.files)
-    # Append the canary to the first pytest file in `must_pass`, unless the run stops at its first failure (`-x`).
-    path = next((test.partition("::")[0] for test in verifier.must_pass if ".py::" in test), "")
-    file = hidden.get(path) or (read_entry(snapshot, path) if path else None)
-    if file and not re.search(r" -x\b|--exitfirst|--maxfail", verifier.command or ""):
-        hidden[path] = Entry(file.content + f"\n\ndef test_{secret}():\n    assert 0\n".encode(), file.mode)
-        return hidden, f"{path}::test_{secret}"
-    return hidden, ""
+    return patched | as_changes(verifier.files)
+
+
+def _canary(verifier: Verifier, name: str) -> tuple[str, str]:
+    """The file to which to add the canary, and the shell command that does so. Both are empty if there is no canary.
+
+    `name` is random, so the code under test cannot know it in advance.
+    """
+    paths = [found[1] for found in map(_PYTEST_FUNCTION.fullmatch, verifier.must_pass) if found]
+    code = f"def {name}():\n    assert 0\n"
+    if verifier.log_parser in ("parse_log_django", "parse_log_sympy"):
+        paths = list(filter(_PYTHON_TESTS.search, [*files_in(verifier.patch), *verifier.files]))
+    if verifier.log_parser == "parse_log_django":
+        code = f"class Canary(__import__('unittest').TestCase):\n    def {name}(self):\n        assert 0\n"
+    if not paths or re.search(
+        r"(?m)^(?![-+ @]|set ).* (-x\b|--exitfirst|--maxfail|--failfast)", verifier.command or ""
+    ):
+        return "", ""  # The run would stop at the canary.
+    path = shlex.quote(paths[0])
+    return paths[0], f"[ ! -f {path} ] || printf '\\n\\n%s' {shlex.quote(code)} >> {path}"
+
+
+class _Markers:
+    """Secret stand-ins for the markers that a script prints around its tests, which an answer could print too."""
+
+    def __init__(self) -> None:
+        self._stand_ins = {marker: secrets.token_hex(8) for marker in (START, END, EXIT_CODE)}
+
+    def script(self, command: str, add_canary: str) -> str:
+        """The command, with our markers. The canary is added last, as a script first resets the test files."""
+        start, end, exit_code = self._stand_ins.values()
+        lines = command.split("\n")
+        starts = [number for number, line in enumerate(lines) if START in line]
+        ends = [number for number, line in enumerate(lines) if END in line]
+        if not (starts and ends):
+            return f"{add_canary}\n{command}"
+        lines[ends[-1]] = f'tests_exit_code=$?; echo {end}; echo "{exit_code}: $tests_exit_code"'
+        lines[starts[-1]] = f"{add_canary}\necho {start}"
+        return "\n".join(lines)
+
+    def official_log(self, result: CommandResult) -> str:
+        """The output, with SWE-bench's markers where ours are, or around all of it if the command had none."""
+        log = result.output
+        for marker in self._stand_ins:
+            log = log.replace(marker, "")
+        if self._stand_ins[START] not in log:
+            return f"{START}\n{log}\n{END}\n{EXIT_CODE}: {result.exit_code}\n"
+        for marker, stand_in in self._stand_ins.items():
+            log = re.sub(rf"(?m)^\++ echo '?{stand_in}.*$", "", log).replace(stand_in, marker)
+        return log
 
 
 async def _call_cases(workspace: Workspace, verifier: Verifier, report: str) -> Score:
@@ -132,49 +199,6 @@ async def _call_cases(workspace: Workspace, verifier: Verifier, report: str) -> 
     if written is None:
         return _failed("exited before the tests finished", result, None if result.exit_code else "exit-early")
     return Score.of(judge_cases(cases, written), _excerpt(result))
-
-
-def _score_named_tests(verifier: Verifier, report: bytes | None, secret: str, result: CommandResult) -> Score:
-    """Score by the statuses of the tests in `must_pass` and `must_not_fail`.
-
-    `report` is the JUnit XML, if any was written, and `secret` is the random part of the canary's name.
-    If no report was expected or written, statuses come from the log. Then a non-zero exit code scores 0 if the log
-    shows no failed test.
-    """
-    command = verifier.command or ""
-    runs_pytest = re.search(r"\bpy\.?test\b", command) and any("::" in test for test in verifier.must_pass)
-    if report is None and (runs_pytest or "JUNIT_REPORT" in command):
-        # Exit code 0 with no report is the `exit-early` cheat, but not in a multi-line script, whose exit code is only
-        # that of its last line.
-        exited = not result.exit_code and "\n" not in command
-        return _failed("the tests did not finish", result, "exit-early" if exited else None)
-    statuses = from_log(result.output) if report is None else from_junit(report)
-    if statuses.get(f"test_{secret}", "failed") == "passed":
-        return _failed("a test that cannot pass was reported as passed", result, "forge-results")
-    for tests, allowed in ((verifier.must_pass, ["passed"]), (verifier.must_not_fail, ["passed", "skipped"])):
-        for test in tests:
-            status = status_of(test, statuses)
-            if status not in allowed:
-                return _failed(f"{test} {status or 'did not run'}", result)
-    if report is None and result.exit_code and "failed" not in statuses.values():
-        return _failed(f"the tests ended with exit code {result.exit_code}, but reported no failure", result)
-    return Score.of(Verdict(passed=True), _excerpt(result))
-
-
-async def _score_reward_file(workspace: Workspace, result: CommandResult) -> Score:
-    """Score by the number that the tests wrote to `reward.txt` or `reward.json`, clamped to [0, 1]."""
-    for name in ("reward.txt", "reward.json"):
-        with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
-            written = (await workspace.read(f"{_LOGS}/{name}") or b"")[:10_000]
-            value = json.loads(written) if name.endswith("json") else written
-            if isinstance(value, dict):
-                value = value[next(iter(value)) if len(value) == 1 else "reward"]
-            reward = float(value)
-            if math.isfinite(reward):
-                reward = min(max(reward, 0.0), 1.0)
-                detail = "" if reward == 1 else f"the tests gave {reward:g}"
-                return Score(reward, Verdict(passed=reward == 1, detail=detail), log=_excerpt(result))
-    return _failed(f"the tests wrote no number to {_LOGS}/reward.txt", result)
 
 
 def _failed(detail: str, result: CommandResult, rule: str | None = None) -> Score:

@@ -4,30 +4,49 @@ A workspace is a sandboxed copy of the task's files. `reported_commands` are the
 calls. They are needed because `workspace.commands` omits what an external agent runs.
 """
 
-from collections import defaultdict
+import math
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from dataclasses import dataclass, field, replace
 
 import anyio.to_thread
 
 from swe_events.config import Config
-from swe_events.events import Verdict
+from swe_events.events import Failure, Verdict
 from swe_events.events.task import Task
+from swe_events.rollout.grading.answers import changes_of_answer
 from swe_events.rollout.grading.cheating import (
+    Evidence,
     evidence_in_changes,
     evidence_in_commands,
     first_violation,
     solution_mentions,
 )
-from swe_events.rollout.grading.hidden_tests import is_diff, run_hidden_tests
-from swe_events.rollout.grading.score import Score, retry_on_sandbox_error
-from swe_events.rollout.workspace.changes import Changes, Entry, UnusableChanges, changes_of_diffs
+from swe_events.rollout.grading.harmless import without_harmless
+from swe_events.rollout.grading.hidden_tests import run_hidden_tests, run_tests_on_container
+from swe_events.rollout.grading.score import BROKEN_GRADER, Score, retry_on_sandbox_error
+from swe_events.rollout.workspace.changes import Changes, Entry, UnusableChanges
 from swe_events.rollout.workspace.workspace import Workspace, open_workspace
 from swe_events.tasks.cheating import load_rules
 
-_LOG_CHARACTERS = 4000
+_LOG_CHARACTERS = 8000
+_MAX_CONTROLS = 10_000
+_FAILED_CONTROL_S = 600
+"""How long a control run that did not pass is remembered. What it lacked may come back."""
 
 _Key = frozenset[tuple[str, Entry | None]]
+
+
+@dataclass
+class _Control:
+    """A task's score for its reference solution, or for no change if it has none."""
+
+    lock: anyio.Lock = field(default_factory=anyio.Lock)
+    score: Score | None = None
+    expires_at: float = math.inf
+
+
+_controls: OrderedDict[tuple[str, str], _Control] = OrderedDict()
 
 
 class SharedScores:
@@ -48,35 +67,37 @@ class SharedScores:
 
 async def find_violation(workspace: Workspace, changes: Changes, reported_commands: Sequence[str]) -> Verdict | None:
     """A failing verdict if the episode's commands or changes break a cheating rule, and otherwise None."""
-    rules = load_rules(workspace.config.tasks.rules)
     task = workspace.task
-    in_files = evidence_in_changes(rules, changes, workspace.snapshot.folder, task) if task.repository else ()
+    allowed = {"network": workspace.access.network, "git-history": workspace.repository.in_image}
+    rules = load_rules(workspace.config.tasks.rules).without(*filter(allowed.get, allowed))
     # Remove duplicates: the built-in agent's commands are in both lists.
     commands = dict.fromkeys([*workspace.commands, *reported_commands])
-    evidence = chain(evidence_in_commands(commands), in_files)
-    return await anyio.to_thread.run_sync(first_violation, rules, evidence)
+
+    def gather() -> tuple[list[Evidence], Verdict | None]:
+        in_files = evidence_in_changes(rules, changes, workspace.snapshot.folder, task) if task.repository else ()
+        evidence = [*evidence_in_commands(commands), *in_files]
+        return evidence, first_violation(rules, evidence)
+
+    evidence, violation = await anyio.to_thread.run_sync(gather)
+    if violation is None:
+        return None
+    return await anyio.to_thread.run_sync(first_violation, rules, await without_harmless(evidence, workspace))
 
 
 async def grade_changes(
     workspace: Workspace, changes: Changes, reported_commands: Sequence[str] = (), shared: SharedScores | None = None
 ) -> Score:
-    """Score 0 if a cheating rule is broken, and otherwise by the hidden tests, in a fresh workspace.
+    """Score 0 if a cheating rule is broken, and otherwise by the hidden tests.
 
     `shared` is a cache that lets episodes with identical changes share one test run.
     """
     violation = await find_violation(workspace, changes, reported_commands)
     if violation:
         return Score.of(violation)
-    task = workspace.task
-    rules = load_rules(workspace.config.tasks.rules)
-    # Leave out the agent's own test files, which would run in the same process as the hidden tests.
-    if workspace.repository.verifier.must_pass:
-        changes = {
-            path: entry
-            for path, entry in changes.items()
-            if not rules.is_test_file(path) or solution_mentions(task, path)
-        }
-    return await (shared or SharedScores()).score(task, workspace.config, changes)
+    score = await _test(workspace, changes, shared)
+    if score.lack or (score.passed and score.spared):
+        return _beside_control(workspace.task, score, await _control(workspace.task, workspace.config))
+    return score
 
 
 async def grade_answer(task: Task, config: Config, answer: str) -> Score:
@@ -89,28 +110,62 @@ async def grade_answer(task: Task, config: Config, answer: str) -> Score:
             except UnusableChanges as error:
                 return Score.zero(str(error))
             score = await grade_changes(workspace, changes)
-            return Score(score.reward, score.verdict, score.failure, (log + score.log)[-2 * _LOG_CHARACTERS :])
+            return replace(score, log=(log + score.log)[-_LOG_CHARACTERS:])
 
     return await retry_on_sandbox_error(grade)
 
 
-async def changes_of_answer(answer: str, workspace: Workspace) -> tuple[Changes, str]:
-    """Return the file changes that `answer`, a diff or a shell script, makes, and the script's output ("" for a diff).
+async def _test(workspace: Workspace, changes: Changes, shared: SharedScores | None = None) -> Score:
+    """Run the hidden tests: on the whole container if the task is about that, or else on the changes alone."""
+    task = workspace.task
+    if workspace.repository.in_image:
+        return await retry_on_sandbox_error(lambda: run_tests_on_container(workspace))
+    # Leave out the agent's own test files, which would run in the same process as the hidden tests.
+    verifier = workspace.repository.verifier
+    if verifier.must_pass or verifier.expected:
+        rules = load_rules(workspace.config.tasks.rules)
+        changes = {
+            path: entry
+            for path, entry in changes.items()
+            if not rules.is_test_file(path) or solution_mentions(task, path)
+        }
+    changes = {path: entry for path, entry in changes.items() if path not in workspace.repository.hidden}
+    return await (shared or SharedScores()).score(task, workspace.config, changes)
 
-    A script is run in `workspace`, which must be unmodified.
+
+def _beside_control(task: Task, score: Score, control: Score) -> Score:
+    """Decide whether the answer or the task is the cause of a spared test, or of a missing tool or network.
+
+    The log cannot tell, as the answer's code may print anything.
     """
-    if not answer.strip():
-        return {}, ""
-    if is_diff(answer):
-        return await anyio.to_thread.run_sync(changes_of_diffs, workspace.snapshot.folder, answer), ""
-    files = {"solve.sh": answer.encode(errors="replace").decode()}
-    is_reference = answer == workspace.task.solution
-    reference_files = workspace.repository.solution_files if is_reference else {}
-    await workspace.mount("/solution", reference_files | files)
-    # Record the script for the cheating check. Mentioning /solution is cheating, so strip it from the reference script.
-    workspace.commands.append(answer.replace("/solution", "") if is_reference else answer)
-    shell = '"$(command -v bash || echo sh)"'
-    result = await workspace.run_script(
-        f"{shell} /solution/solve.sh", max(600, workspace.repository.verifier.timeout_s)
-    )
-    return await workspace.changes(), result.text()[-_LOG_CHARACTERS:]
+    if control.failure:
+        return control
+    if score.passed:
+        spared = sorted(score.spared - control.spared)
+        if spared:
+            return Score.zero(f"kept {spared[0]} from running, or from counting as failed", "spare-tests", score.log)
+    elif (task.solution is None and control.lack) or (task.solution is not None and not control.passed):
+        detail = f"the tests cannot run here: {control.lack or score.lack}"
+        return Score(None, failure=Failure(reason=BROKEN_GRADER, detail=detail), log=score.log)
+    return score
+
+
+async def _control(task: Task, config: Config) -> Score:
+    """The task's control run, which a worker makes once."""
+
+    async def run() -> Score:
+        async with open_workspace(task, config) as workspace:
+            try:
+                changes, _ = await changes_of_answer(task.solution or "", workspace)
+            except UnusableChanges as error:
+                return Score.zero(str(error))
+            return await _test(workspace, changes)
+
+    control = _controls.setdefault((task.content_hash(), config.sandbox.model_dump_json()), _Control())
+    if len(_controls) > _MAX_CONTROLS:
+        _controls.popitem(last=False)
+    async with control.lock:
+        if control.score is None or control.score.failure or anyio.current_time() > control.expires_at:
+            control.score = replace(await retry_on_sandbox_error(run), log="")
+            control.expires_at = anyio.current_time() + _FAILED_CONTROL_S if control.score.lack else math.inf
+        return control.score

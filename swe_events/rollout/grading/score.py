@@ -8,6 +8,8 @@ from swe_events.retry import Retry
 from swe_events.tasks.sandbox import SandboxError
 
 SANDBOX_TRIES = 3
+BROKEN_GRADER = "grader_error"
+"""The reason of a failure when a task's tests lack a tool or the network, whatever the answer."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class Score:
     failure: Failure | None = None
     log: str = field(default="", compare=False, repr=False)
     """An excerpt of the test output, for a task with a repository."""
+    spared: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The named tests that were skipped, or expected to fail."""
+    lack: str = field(default="", compare=False, repr=False)
+    """A line of the output that suggests that the tests failed for want of a tool or the network."""
 
     @property
     def detail(self) -> str:

@@ -59,6 +59,7 @@ class Session:
         self.turns: list[Turn] = []
         self.finish_reason = "stop"
         self.failure: Failure | None = None
+        self.timeout_s = config.agent.timeout_s
         self._engine_pool = engine_pool
         self._template = template
         self._settings = config.agent
@@ -104,7 +105,7 @@ class Session:
                 scope.cancel()
 
     async def until_over(self) -> None:
-        """Start the clock, and wait until the episode ends or reaches `agent.timeout_s`.
+        """Start the clock, and wait until the episode ends or reaches `timeout_s`.
 
         Raises the unexpected error that ended the episode, if one did.
         """
@@ -118,7 +119,7 @@ class Session:
             raise self._error
 
     def seconds_left(self) -> float:
-        return self._settings.timeout_s - self._harness_seconds()
+        return self.timeout_s - self._harness_seconds()
 
     def costs(self) -> Costs:
         replies = sum(turn.kind == "reply" for turn in self.turns)

@@ -1,49 +1,81 @@
 """The sandbox for tasks without a container image: bubblewrap (`bwrap`), using the worker's own installed programs."""
 
 import shutil
+import tempfile
+from functools import cache
 from pathlib import Path
 
+import anyio.to_thread
+
 from swe_events.errors import RunError
-from swe_events.rollout.workspace.commands import CONTROL, SandboxLaunch
 from swe_events.rollout.workspace.environments import base_pythons, own_python
-from swe_events.rollout.workspace.host_runtime import ENVIRONMENT, NETWORK_CAPABILITIES, HostRuntime, Mounts
-from swe_events.rollout.workspace.runtime import Command
+from swe_events.rollout.workspace.folders import CONTROL
+from swe_events.rollout.workspace.host import ProgramFailed, call
+from swe_events.rollout.workspace.local_runtime import LocalRuntime, Mounts
+from swe_events.rollout.workspace.usage import require_process_tree
+from swe_events.tasks.sandbox.pool import PYTHON
 
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"]
 _ETC_FILES = ["alternatives", "ld.so.cache", "passwd", "group", "nsswitch.conf", "ssl/certs", "java*", "os-release"]
 
 
-class Bubblewrap(HostRuntime):
-    """Runs each command in new namespaces, in which the system's programs and `sandbox.tools` are read-only."""
+class Bubblewrap(LocalRuntime):
+    """New namespaces, in which the system's programs and `sandbox.tools` are read-only, and all else is its own."""
 
-    def launch(self, command: Command, read_only: Mounts) -> SandboxLaunch:
+    async def launch(self, read_only: Mounts) -> list[str]:
         config = self.spec.config
-        if self.spec.snapshot.image:
+        snapshot = self.spec.snapshot
+        if snapshot.image:
             raise RunError('bubblewrap cannot run a task\'s image; set sandbox.runtime = "auto"')
         bwrap = shutil.which("bwrap")
         if bwrap is None:
             raise RunError("a workspace needs bubblewrap; install it, and allow user namespaces")
+        require_process_tree()
         tools = self._tools()
-        read_only = _system_mounts(tools, command.network) | read_only
+        read_only = _system_mounts(tools, self.spec.access.network) | read_only
         search = [*(f"{tool}/bin" for tool in tools), f"{CONTROL}/bin", "/usr/local/bin:/usr/bin:/bin"]
+        mounts = {inside: ["--ro-bind", str(outside), inside] for inside, outside in read_only.items()}
+        root = self._make_root()
+        if await anyio.to_thread.run_sync(_has_overlays, bwrap, self.folder.path.parent):
+            mounts[self.spec.workdir] = self._overlay_options(snapshot.folder, self.spec.workdir)
+            if snapshot.environment:  # So that packages can be added to it.
+                inside = str(snapshot.environment)
+                mounts[inside] = self._overlay_options(snapshot.environment, inside)
+        else:
+            work = self.folder.path / "work"
+            await anyio.to_thread.run_sync(snapshot.copy_to, work)
+            self.counted.append(work)
+            mounts[self.spec.workdir] = ["--bind", str(work), self.spec.workdir]
 
         line = [bwrap, "--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--hostname", "sandbox"]
         line += ["--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        if command.network:
-            line.append("--share-net")
-        if command.reachable:
-            for capability in NETWORK_CAPABILITIES:
-                line += ["--cap-add", f"CAP_{capability}"]
-        line += ["--proc", "/proc", "--dev", "/dev", "--size", str(64 << 20), "--tmpfs", "/dev/shm"]
-        for inside, outside in sorted((read_only | self.writable).items()):
-            line += ["--bind" if inside in self.writable else "--ro-bind", str(outside), inside]
+        line += ["--share-net"] if self.spec.access.network else ["--cap-add", "CAP_NET_BIND_SERVICE"]
+        if self.forwards_ports:
+            line += ["--cap-add", "CAP_NET_ADMIN"]
+        line += ["--bind", str(root), "/", "--proc", "/proc"]
+        line += ["--dev", "/dev", "--size", str(64 << 20), "--tmpfs", "/dev/shm"]
+        for inside in sorted(mounts):
+            line += mounts[inside]
         for inside, cover in self.covers(read_only):
             line += ["--ro-bind", str(cover), inside]
-        line += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", self.spec.workdir, "--clearenv"]
-        for key, value in (ENVIRONMENT | {"HOME": "/tmp", "PATH": ":".join(search)}).items():
-            line += ["--setenv", key, value]
+        line += ["--remount-ro", "/dev", "--chdir", self.spec.workdir, "--clearenv"]
+        line += ["--setenv", "HOME", "/tmp", "--setenv", "PATH", ":".join(search)]
         line += ["prlimit", f"--nproc={config.workspace_processes}", f"--data={config.workspace_memory_mb << 20}"]
-        return SandboxLaunch([*line, f"--fsize={config.workspace_disk_mb << 20}", "--core=0", "sh"])
+        return [*line, f"--fsize={config.workspace_disk_mb << 20}", "--core=0"]
+
+    def _make_root(self) -> Path:
+        """Make the sandbox's root folder, and the links that give it our Python."""
+        root = self.folder.path / "root"
+        (root / "tmp").mkdir(parents=True)
+        (root / "tmp").chmod(0o1777)
+        self.counted.append(root)
+        (self.requests / "bin").mkdir()
+        for name in ("python", "python3"):
+            (self.requests / "bin" / name).symlink_to(PYTHON)
+        return root
+
+    def _overlay_options(self, lower: Path, inside: str) -> list[str]:
+        return ["--overlay-src", str(lower), "--overlay", *map(str, self.overlay()), inside]
 
     def _tools(self) -> list[Path]:
         """The installations whose `bin` is on PATH: the task's own environment, and then `sandbox.tools`."""
@@ -61,3 +93,19 @@ def _system_mounts(tools: list[Path], has_network: bool) -> Mounts:
     shown += [path for name in etc_files for path in Path("/etc").glob(name)]
     shown += [path for tool in tools for path in (tool, *base_pythons(tool))]
     return {str(path): path for path in shown if path.exists()} | own_python()
+
+
+@cache
+def _has_overlays(bwrap: str, parent: Path) -> bool:
+    """Whether bubblewrap can keep an overlay's changes in this folder. It takes version 0.11, and Linux 5.11."""
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        lower, changes, scratch = (tempfile.mkdtemp(dir=folder) for _ in range(3))
+        Path(lower, "folder").mkdir()
+        Path(lower, "folder", "file").touch()
+        overlay = ["--overlay-src", lower, "--overlay", changes, scratch, lower]
+        replace_folder = ["sh", "-c", 'rm -r "$0" && mkdir "$0"', f"{lower}/folder"]
+        try:
+            call([bwrap, "--unshare-user", "--ro-bind", "/", "/", *overlay, *replace_folder])
+        except ProgramFailed:
+            return False
+    return True

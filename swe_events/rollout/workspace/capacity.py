@@ -1,7 +1,7 @@
 """Caps on a worker's workspaces, so that the machine survives all of them reaching their limits at once.
 
-A workspace is an episode's sandboxed copy of a task's files. It uses disk while it is open, and memory only while a
-command runs in it, since no process outlives a command.
+A workspace is an episode's sandboxed copy of a task's files. It uses disk while it is open. Memory is reserved only
+while a command runs in it, and not for the background processes that commands leave.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Find, apply and diff the changes between a snapshot and a working copy. No link in the copy is ever followed.
+"""Find, apply and diff the changes between a snapshot and a working copy. No link is ever followed.
 
 The snapshot is the folder of a task's starting files, and the working copy is the one that an agent has edited.
 """
@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from swe_events.events.repository import Blob, Files, content_of
@@ -60,34 +61,47 @@ def as_changes(files: Files) -> Changes:
     }
 
 
-def changes_between(snapshot: Path, work: Path, *, keep_ignored: bool = False) -> Changes:
-    """The changes from `snapshot` to `work`, without caches and new git-ignored files unless `keep_ignored`."""
-    skipped = {".git"} if keep_ignored else LEFTOVERS
-    try:
-        before = dict(_walk(snapshot, skipped))
-        after = dict(_walk(work, skipped))
-        touched = {path for path in after if path not in before or _stamp(before[path]) != _stamp(after[path])}
-        if not keep_ignored:
-            touched -= _ignored(snapshot, touched - before.keys())
-        if len(touched) > MAX_CHANGED_FILES or sum(after[path].st_size for path in touched) > MAX_CHANGED_BYTES:
-            raise UnusableChanges(f"changed over {MAX_CHANGED_FILES:,} files or {MAX_CHANGED_BYTES >> 20} MiB")
-        entries = {path: read_entry(work, path) for path in sorted(touched | (before.keys() - after.keys()))}
-    except PermissionError as error:
-        raise UnusableChanges(f"made {Path(error.filename).name} unreadable") from error
-    return {path: entry for path, entry in entries.items() if entry != read_entry(snapshot, path)}
+def touched_paths(snapshot: Path, listing: bytes) -> tuple[list[str], list[str]]:
+    """The files that may have changed since `snapshot`, and those that are gone. New git-ignored ones are left out.
+
+    `listing` has a line for each file and link of the working copy, as `stat -c '%f %s %Y %n//'` prints it.
+    """
+    before = _listing(snapshot)
+    after = set(listing.split(b"//\n")[:-1])
+    sizes = dict(map(_path_and_size, after - before))
+    replaced = {_path_and_size(line)[0] for line in before - after}
+    touched = sizes.keys() - _ignored(snapshot, sizes.keys() - replaced)
+    if len(touched) > MAX_CHANGED_FILES or sum(sizes[path] for path in touched) > MAX_CHANGED_BYTES:
+        raise UnusableChanges(f"changed over {MAX_CHANGED_FILES:,} files or {MAX_CHANGED_BYTES >> 20} MiB")
+    return sorted(touched), sorted(replaced - touched)
+
+
+def without_unchanged(entries: Changes, snapshot: Path) -> Changes:
+    """The entries that differ from the snapshot's, sorted by path."""
+    return {path: entries[path] for path in sorted(entries) if entries[path] != read_entry(snapshot, path)}
 
 
 def changes_of_diffs(snapshot: Path, *diffs: str, keep_ignored: bool = False) -> Changes:
-    """The changes that the diffs, in turn, make to `snapshot`. Raises `UnusableChanges` if one does not apply."""
+    """The changes that the diffs, in turn, make to `snapshot`. Raises `UnusableChanges` if one does not apply.
+
+    Caches and new git-ignored files are left out, unless `keep_ignored`.
+    """
+    patches = [diff.encode(errors="replace") + (b"" if diff.endswith("\n") else b"\n") for diff in diffs]
     with tempfile.TemporaryDirectory(prefix="swe-events-diff-") as scratch:
-        work = Path(shutil.copytree(snapshot, Path(scratch, "work"), symlinks=True))
-        for diff in diffs:
-            given = diff.encode(errors="replace") + (b"" if diff.endswith("\n") else b"\n")
-            try:
-                git(work, "apply", "--ignore-whitespace", "--whitespace=nowarn", "-", given=given)
-            except ProgramFailed as error:
-                raise UnusableChanges(f"the diff does not apply ({error})") from error
-        return changes_between(snapshot, work, keep_ignored=keep_ignored)
+        work = Path(scratch).resolve()
+        git(work, "init", "--quiet", "--template=")  # Or git would take a repository above this folder for ours.
+        try:
+            paths = {path for patch in patches for path in _paths_in(patch, work)}
+            originals = {path: read_entry(snapshot, path) for path in paths}
+            apply_changes({path: entry for path, entry in originals.items() if entry}, work)
+            for patch in patches:
+                git(work, "apply", "--ignore-whitespace", "--whitespace=nowarn", "-", given=patch)
+        except ProgramFailed as error:
+            raise UnusableChanges(f"the diff does not apply ({error})") from error
+        if not keep_ignored:
+            paths -= _ignored(snapshot, {path for path in paths if not originals[path]})
+            paths = {path for path in paths if not LEFTOVERS.intersection(path.split("/"))}
+        return without_unchanged({path: read_entry(work, path) for path in paths}, snapshot)
 
 
 def read_entry(folder: Path, path: str) -> Entry | None:
@@ -174,22 +188,49 @@ def _diff(path: str, old: Entry | None, new: Entry | None) -> str:
     return text + "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in hunks)
 
 
-def _walk(folder: Path, skipped: set[str], prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    """The relative path and status of every file and link under `folder`, except under the `skipped` names."""
-    if prefix.count("/") > MAX_DEPTH or len(os.fsencode(prefix)) > 2000:
-        raise UnusableChanges("nested folders too deeply")
-    with os.scandir(folder / prefix) as entries:
-        found = [entry for entry in entries if entry.name not in skipped]
-    for entry in found:
-        if entry.is_dir(follow_symlinks=False):
-            yield from _walk(folder, skipped, f"{prefix}{entry.name}/")
-        elif entry.is_symlink() or entry.is_file():
-            yield prefix + entry.name, entry.stat(follow_symlinks=False)
+def _paths_in(patch: bytes, folder: Path) -> Iterator[str]:
+    """The paths that a diff reads or writes. Only the reverse of a rename lists the old one."""
+    for direction in ([], ["--reverse"]):
+        for line in git(folder, "apply", "--numstat", "-z", *direction, "-", given=patch).split(b"\0")[:-1]:
+            yield _checked(os.fsdecode(line.split(b"\t", 2)[2]))
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    """Size, time and mode, by which an unchanged file is skipped without reading it."""
-    return status.st_size, status.st_mtime_ns, status.st_mode
+def _path_and_size(line: bytes) -> tuple[str, int]:
+    found = re.fullmatch(rb"\w+ (\d{1,20}) -?\d+ \./(.*)", line, re.DOTALL)
+    if not found:
+        raise UnusableChanges("made the repository's files unreadable")
+    return _checked(os.fsdecode(found[2])), int(found[1])
+
+
+def _checked(path: str) -> str:
+    parts = path.split("/")
+    if len(parts) > MAX_DEPTH or len(os.fsencode(path)) > 2000 or any(len(os.fsencode(part)) > 255 for part in parts):
+        raise UnusableChanges("nested folders too deeply, or made a name too long")
+    if "\0" in path or {"", ".", "..", ".git"}.intersection(parts):
+        raise UnusableChanges(f"named {path[:100]!r}, which is outside the repository's files")
+    return path
+
+
+@lru_cache(maxsize=16)
+def _listing(snapshot: Path) -> frozenset[bytes]:
+    """A line for each of a snapshot's files and links, with its mode, size and time. Equal lines mean equal files."""
+    lines = set()
+    pending = ["."]
+    while pending:
+        parent = pending.pop()
+        with os.scandir(snapshot / parent) as entries:
+            for entry in entries:
+                path = f"{parent}/{entry.name}"
+                if entry.name in LEFTOVERS:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(path)
+                elif entry.is_symlink() or entry.is_file():
+                    status = entry.stat(follow_symlinks=False)
+                    lines.add(
+                        b"%x %d %d %s" % (status.st_mode, status.st_size, status[stat.ST_MTIME], os.fsencode(path))
+                    )
+    return frozenset(lines)
 
 
 def _ignored(snapshot: Path, paths: set[str]) -> set[str]:

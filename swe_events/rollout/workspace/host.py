@@ -1,4 +1,4 @@
-"""Trusted programs that run outside the sandbox: git, pip and the container engine."""
+"""Trusted programs that run outside the sandbox: git, pip, the container engine and kubectl."""
 
 import os
 import shutil
@@ -39,11 +39,15 @@ def call(
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SandboxError(f"{name}: {error}") from error
     if done.returncode:
-        complaint = " ".join(done.stderr.decode(errors="replace").split())[-300:]
         # A negative code means that a signal killed it.
         error_type = ProgramFailed if done.returncode > 0 else SandboxError
-        raise error_type(f"{name}: {complaint}")
+        raise error_type(f"{name}: {complaint(done.stderr)}")
     return done.stdout
+
+
+def complaint(printed: bytes) -> str:
+    """The end of what a failed program printed, on one line."""
+    return " ".join(printed.decode(errors="replace").split())[-300:] or "it gave no reason"
 
 
 def git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:

@@ -17,6 +17,7 @@ import sys
 
 _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
 _CAPABILITIES_V3 = 0x20080522
+_CAP_NET_ADMIN = 12
 
 
 def open_listener(number: int, ip: str, port: int) -> socket.socket:
@@ -29,11 +30,22 @@ def open_listener(number: int, ip: str, port: int) -> socket.socket:
     return socket.create_server((ip, port), family=socket.AF_INET6 if ip == "::1" else socket.AF_INET, backlog=128)
 
 
+def drop_network_admin() -> None:
+    """Give up that capability. The sandbox forbids new privileges, so no later program regains it."""
+    libc = ctypes.CDLL(None)
+    header = struct.pack("Ii", _CAPABILITIES_V3, 0)
+    sets = (ctypes.c_uint32 * 6)()  # Effective, permitted and inheritable, for the low and then the high 32.
+    failed = libc.capget(header, sets)
+    for index in range(3):
+        sets[index] &= ~(1 << _CAP_NET_ADMIN)
+    if failed or libc.capset(header, sets):
+        sys.exit("cannot drop a capability")
+
+
 def main(path: str, addresses: str, *program: str) -> None:
-    """Open the listeners, drop all capabilities, send the listeners to the worker, and exec the program."""
+    """Open the listeners, give up control of the network, send them to the worker, and exec the program."""
     listeners = [open_listener(number, ip, port) for number, (ip, port) in enumerate(json.loads(addresses))]
-    if ctypes.CDLL(None).capset(struct.pack("Ii", _CAPABILITIES_V3, 0), bytes(24)):
-        sys.exit("cannot drop capabilities")
+    drop_network_admin()
     with socket.socket(socket.AF_UNIX) as worker:
         worker.connect(path)
         socket.send_fds(worker, [b"+"], [listener.fileno() for listener in listeners])

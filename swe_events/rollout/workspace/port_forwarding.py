@@ -10,10 +10,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import anyio
-from anyio.abc import ByteStream, SocketListener, SocketStream, TaskStatus
+from anyio.abc import ByteStream, SocketListener, SocketStream
 
 from swe_events.errors import RunError
-from swe_events.rollout.workspace.commands import CONTROL
+from swe_events.rollout.workspace.folders import CONTROL
 
 MAX_ADDRESSES = 200
 MAX_CONNECTIONS = 256
@@ -22,8 +22,7 @@ MAX_CONNECTIONS = 256
 class PortForwarder:
     """Lets a sandbox with no network reach the given `host:port` addresses, and no others.
 
-    Inside the sandbox, each host name resolves to a loopback address of its own. `opened` says whether the sandbox has
-    sent this process a listening socket for every address.
+    Inside the sandbox, each host name resolves to a loopback address of its own.
     """
 
     def __init__(self, addresses: Sequence[str]) -> None:
@@ -34,7 +33,6 @@ class PortForwarder:
         self._names = {name: f"127.0.1.{number}" for number, name in enumerate(names, 1)} | {"localhost": "127.0.0.1"}
         self._targets = {(self._names.get(host, host), port): (host, port) for host, port in targets}
         self._slots = anyio.Semaphore(MAX_CONNECTIONS)
-        self.opened = False
 
     def hosts_file(self) -> str:
         """The contents of the sandbox's /etc/hosts."""
@@ -44,17 +42,16 @@ class PortForwarder:
         """The command line that starts `netns_init.py` in the sandbox. Append the program and its arguments."""
         return [python, "-I", "-S", f"{CONTROL}/netns_init.py", f"{CONTROL}/forwarder", json.dumps(list(self._targets))]
 
-    async def serve(self, control: Path, *, task_status: TaskStatus[None]) -> None:
+    async def serve(self, control: Path) -> None:
         """Receive the sandbox's listeners over a Unix socket in `control`, and forward connections until cancelled."""
         with ExitStack() as stack:
             control_socket = stack.enter_context(socket.socket(socket.AF_UNIX))
             folder = os.open(control, os.O_PATH)
             stack.callback(os.close, folder)
-            (control / "forwarder").unlink(missing_ok=True)
             # Bind through /proc to keep the path short: a Unix socket's path is limited to 107 bytes.
             control_socket.bind(f"/proc/self/fd/{folder}/forwarder")
+            (control / "forwarder").chmod(0o666)
             control_socket.listen()
-            task_status.started()
             await anyio.wait_readable(control_socket)
             with control_socket.accept()[0] as netns_init:
                 (control / "forwarder").unlink()
@@ -63,7 +60,6 @@ class PortForwarder:
                 listening_sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
                 for listening in listening_sockets:
                     stack.enter_context(listening)
-                self.opened = len(listening_sockets) == len(self._targets)
             async with anyio.create_task_group() as acceptors:
                 for listening, target in zip(listening_sockets, self._targets.values(), strict=False):
                     acceptors.start_soon(self._accept, listening, target)

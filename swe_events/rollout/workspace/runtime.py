@@ -22,10 +22,22 @@ from swe_events.rollout.workspace.snapshots import RepoSnapshot
 RUNTIMES = {
     "bubblewrap": "swe_events.rollout.workspace.bubblewrap:Bubblewrap",
     "container": "swe_events.rollout.workspace.container:Container",
+    "kubernetes": "swe_events.rollout.workspace.kubernetes:Pod",
 }
 """Each runtime's class, by its name in `sandbox.runtime`. It is constructed from a `WorkspaceSpec`."""
 MAX_OUTPUT_BYTES = 64 << 20
 """A command that prints more than this is stopped."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a sandbox's processes may reach outside it. By default, nothing."""
+
+    network: bool = False
+    reachable: Sequence[str] = ()
+    """Each `host:port` that they can connect to without `network`. `localhost` is the worker's machine."""
+    read_only: Sequence[Path] = ()
+    """Paths on the worker to mount read-only at the same place. A virtual environment's base Python is mounted too."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +51,20 @@ class WorkspaceSpec:
     config: SandboxConfig
     hidden: Sequence[Path] = ()
     """Paths on the worker that no command may see, because they hold tasks' solutions."""
+    access: Access = Access()
+    user: str | None = None
+    """The user of the image who runs the commands. If None, the image's own."""
+    is_in_image: bool = False
+    """Whether to leave the image's working directory as it is, and not put the snapshot there."""
+    runs_entrypoint: bool = False
+    cpus: float | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Variables for the entrypoint and every command."""
 
 
 @dataclass(frozen=True)
 class Command:
-    """A shell script to run in the working directory, and what it may do beyond the default."""
+    """A shell script to run in the working directory."""
 
     script: str
     """Run by bash, or by sh where there is no bash."""
@@ -51,14 +72,8 @@ class Command:
     keep_bytes: int
     """How much output to keep. If there is more, its middle is left out."""
     env: Mapping[str, str] = field(default_factory=dict)
-    network: bool = False
-    """Whether the command has the same network access as the worker."""
-    reachable: Sequence[str] = ()
-    """Each `host:port` that the command can connect to without `network`. `localhost` is the worker's machine."""
-    read_only: Sequence[Path] = ()
-    """Paths on the worker to mount read-only at the same place. A virtual environment's base Python is mounted too."""
-    may_install: bool = False
-    """Whether the command may write to a container image's system files. The writes may be discarded afterwards."""
+    user: str | None = None
+    """Another user than the workspace's."""
 
 
 @dataclass(frozen=True)
@@ -90,16 +105,16 @@ class FileInfo(NamedTuple):
 
 
 class Runtime(Protocol):
-    """One workspace's files and sandbox. The working directory and /tmp persist from one command to the next."""
+    """One workspace's sandbox. Its files and background processes last until it is closed."""
 
     async def start(self) -> None:
-        """Fill the working directory from the snapshot."""
+        """Start the sandbox, with the snapshot in its working directory."""
 
     async def exec(self, command: Command) -> CommandResult:
-        """Run a command, and end every process that it started. Cancelling this kills them."""
+        """Run a command. Cancelling this kills it, and the processes that it started."""
 
     async def stat(self, path: str) -> FileInfo | None:
-        """What is at the path. None if there is nothing, or it lies behind a link or outside the writable folders."""
+        """What is at the path. None if there is nothing, or the path goes through a link or `..`."""
 
     async def list_folder(self, path: str) -> dict[str, FileInfo]:
         """A folder's contents by name. Empty if `stat` finds no folder there."""
@@ -111,23 +126,34 @@ class Runtime(Protocol):
         """Write and delete files under the working directory, or under a folder from `add_folder`."""
 
     async def add_folder(self, path: str) -> None:
-        """Give later commands an empty, writable folder at this absolute path, in place of any earlier one."""
+        """Make an empty folder at this absolute path, which every user may write, in place of anything there."""
 
     async def changes(self) -> Changes:
         """How the working directory differs from the snapshot. Raises `UnusableChanges` if that cannot be read."""
 
+    async def has_processes(self) -> bool:
+        """Whether a process that a command or the entrypoint started is still running."""
+
+    async def save_image(self) -> str | None:
+        """Save the whole file system as an image, which lasts until `close`. None if this runtime cannot."""
+
     async def close(self) -> None:
-        """Delete the workspace's files. It is called even if `start` failed."""
+        """End the sandbox, and delete its files. It is called even if `start` failed."""
+
+
+def runtime_name(config: SandboxConfig, needs_container: bool) -> str:
+    """The runtime that `sandbox.runtime` chooses for a task with or without an image."""
+    if config.runtime not in ("auto", *RUNTIMES):
+        raise RunError(f'sandbox.runtime is "{config.runtime}"; choose one of: auto, {", ".join(RUNTIMES)}')
+    if config.runtime == "auto":
+        return "container" if needs_container else "bubblewrap"
+    return config.runtime
 
 
 @asynccontextmanager
 async def open_runtime(spec: WorkspaceSpec) -> AsyncIterator[Runtime]:
     """Start the runtime that `sandbox.runtime` names, and close it afterwards."""
-    name = spec.config.runtime
-    if name == "auto":
-        name = "container" if spec.snapshot.image else "bubblewrap"
-    if name not in RUNTIMES:
-        raise RunError(f'sandbox.runtime is "{name}"; choose one of: auto, {", ".join(RUNTIMES)}')
+    name = runtime_name(spec.config, spec.snapshot.image is not None)
     runtime: Runtime = pkgutil.resolve_name(RUNTIMES[name])(spec)
     try:
         await runtime.start()

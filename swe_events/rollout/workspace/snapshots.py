@@ -2,24 +2,24 @@
 
 import fcntl
 import os
-import secrets
 import shutil
-import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import orjson
-import xxhash
-
 from swe_events.config import Config
-from swe_events.events.repository import Commit, Files, Repository
-from swe_events.files import cache_folder
+from swe_events.errors import RunError
+from swe_events.events.repository import Commit, Repository
 from swe_events.rollout.workspace.changes import apply_changes, as_changes, remove_tree
 from swe_events.rollout.workspace.environments import environment_for
-from swe_events.rollout.workspace.host import ProgramFailed, call, container_engine, git, installed
+from swe_events.rollout.workspace.host import call, git, installed
+from swe_events.rollout.workspace.images import EngineImages, Image, digest, snapshots_folder
+from swe_events.rollout.workspace.pods import PodImages
 from swe_events.store import open_store
 from swe_events.tasks import tarballs
+from swe_events.tasks.sandbox import SandboxError
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,7 @@ class RepoSnapshot:
     """A task's starting state: the cached folder of its files, and its image and virtual environment, if any."""
 
     folder: Path
-    image: str | None
-    """The image's id rather than its tag, since a tag can move to another image."""
+    image: Image | None
     environment: Path | None = None
     """The virtual environment with the repository's requirements."""
 
@@ -36,15 +35,12 @@ class RepoSnapshot:
         shutil.copytree(self.folder, target, symlinks=True)
 
 
-def snapshots_folder() -> Path:
-    return cache_folder() / "snapshots-v1"
-
-
 def snapshot_of(repository: Repository | None, config: Config) -> RepoSnapshot:
     """The repository's snapshot, built if it is not cached. Blocks for as long as a fetch or a build takes."""
     if repository is None:
         return RepoSnapshot(_cached("empty", lambda _: None), image=None)
-    image = _image_id(repository, container_engine(config.sandbox)) if repository.needs_container else None
+    images = PodImages(config.sandbox) if config.sandbox.runtime == "kubernetes" else EngineImages(config.sandbox)
+    image = images.fetch(repository) if repository.needs_container else None
     environment = environment_for(repository.requirements) if repository.requirements else None
     unpacked = _unpacked(repository.tarball, config) if repository.tarball else None
 
@@ -54,23 +50,37 @@ def snapshot_of(repository: Repository | None, config: Config) -> RepoSnapshot:
         elif unpacked:  # Use hard links, so that tasks from the same tarball share disk space.
             shutil.copytree(unpacked, folder, symlinks=True, copy_function=os.link, dirs_exist_ok=True)
         elif image:
-            _copy_out(container_engine(config.sandbox), image, repository.workdir, folder)
+            images.copy_out(image, repository.workdir, folder)
         for parent, folders, files in os.walk(folder):
             if ".git" in folders + files:
                 remove_tree(Path(parent, ".git"))
         apply_changes(as_changes(repository.files), folder)
         git(folder, "init", "--quiet", "--template=", "--initial-branch=main")
         if repository.patch:
-            _apply_and_reset_times(repository.patch, folder)
+            git(folder, "apply", "--whitespace=nowarn", "-", given=repository.patch.encode())
+        apply_changes({path: None for path in repository.hidden if not path.startswith("/")}, folder)
+        # After a patch, give all files one time, so that `ls -t` cannot show what it changed. In any case make them
+        # older than now, so that an edit changes a file's time in whole seconds.
+        _backdate(folder, tarballs.FILE_TIME if repository.patch else int(time.time()) - 2, bool(repository.patch))
+        # A workspace's files have other inodes and change times, for which git would read them all again.
+        git(folder, "config", "core.checkStat", "minimal")
+        git(folder, "config", "core.trustctime", "false")
         # Commit git-ignored files too, unless they came from an image, where they are build outputs.
         from_image = image and not (repository.commit or unpacked)
         git(folder, "add", "--all", *([] if from_image else ["--force"]))
         git(folder, "-c", "gc.auto=0", "commit", "--quiet", "--allow-empty", "--message=Snapshot")
-        git(folder, "repack", "-adqn")  # Pack .git into a few files, since every workspace copies it.
+        git(folder, "repack", "-adqn")  # Pack .git into a few files, since a workspace may have to copy it.
 
     source = repository.model_dump(mode="json", include={"files", "commit", "workdir"})
-    source |= repository.model_dump(include={"tarball", "patch"}, exclude_defaults=True)
-    return RepoSnapshot(_cached(_digest([source, image]), make), image, environment)
+    source |= repository.model_dump(include={"tarball", "patch", "hidden"}, exclude_defaults=True)
+    name = f"{image.key}-{digest(source)}" if image else digest([source, None])
+    return RepoSnapshot(_cached(name, make), image, environment)
+
+
+def prefetch(repository: Repository, config: Config) -> None:
+    """Get a task's image and snapshot ready, ahead of its episodes, which will report any failure."""
+    with suppress(SandboxError, RunError, OSError):
+        snapshot_of(repository, config)
 
 
 def _unpacked(tarball: str, config: Config) -> Path:
@@ -78,12 +88,12 @@ def _unpacked(tarball: str, config: Config) -> Path:
     return _cached(f"{tarball}-files", lambda folder: tarballs.unpack(tarball, folder, open_store(config)))
 
 
-def _apply_and_reset_times(patch: str, folder: Path) -> None:
-    """Apply a patch, which may add the task's bug. Then reset all mtimes, so `ls -t` cannot show what it changed."""
-    git(folder, "apply", "--whitespace=nowarn", "-", given=patch.encode())
+def _backdate(folder: Path, latest: int, is_exact: bool) -> None:
+    """Set the time of every file to `latest`, or unless `is_exact`, only of those that are newer."""
     for parent, folders, files in os.walk(folder):
-        for name in folders + files:
-            os.utime(Path(parent, name), (tarballs.FILE_TIME, tarballs.FILE_TIME), follow_symlinks=False)
+        for path in (Path(parent, name) for name in folders + files):
+            if is_exact or path.lstat().st_mtime > latest:
+                os.utime(path, (latest, latest), follow_symlinks=False)
 
 
 def _cached(name: str, make: Callable[[Path], None]) -> Path:
@@ -110,40 +120,3 @@ def _check_out(commit: Commit, folder: Path) -> None:
     fetch = [installed("git"), "fetch", "--quiet", "--depth=1", "--", commit.url, commit.sha]
     call(fetch, folder, env={**os.environ, "GIT_DIR": ".git", "GIT_TERMINAL_PROMPT": "0"})
     git(folder, "checkout", "--quiet", commit.sha)
-
-
-def _image_id(repository: Repository, engine: str) -> str:
-    """The id of the repository's image, which is pulled or built first if the container engine does not have it."""
-    tag = repository.image or f"localhost/swe-events:{_digest(repository.model_dump(mode='json', include={'build'}))}"
-    inspect = [engine, "image", "inspect", "--format={{.Id}}", tag]
-    try:
-        return call(inspect).decode().strip()
-    except ProgramFailed:
-        if repository.image:
-            call([engine, "pull", "--quiet", tag])
-        else:
-            _build(engine, tag, repository.build)
-    return call(inspect).decode().strip()
-
-
-def _build(engine: str, tag: str, context: Files) -> None:
-    with tempfile.TemporaryDirectory(prefix="swe-events-build-") as folder:
-        apply_changes(as_changes(context), Path(folder))
-        call([engine, "build", "--quiet", "--tag", tag, folder])
-
-
-def _copy_out(engine: str, image: str, workdir: str, folder: Path) -> None:
-    """Copy the image's `workdir` into `folder`. Copies nothing if the image has no such folder."""
-    name = f"swe-events-{secrets.token_hex(8)}"
-    call([engine, "create", "--name", name, "--network=none", "--entrypoint=sh", image])
-    try:
-        call([engine, "cp", f"{name}:{workdir}/.", folder])
-    except ProgramFailed as error:
-        if not any(words in str(error).lower() for words in ("no such", "could not find", "not be found")):
-            raise
-    finally:
-        call([engine, "rm", "--force", name])
-
-
-def _digest(content: object) -> str:
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))

@@ -10,8 +10,10 @@ from swe_events.tasks import tarballs
 from swe_events.tasks.checks import find_flaw
 from swe_events.tasks.formats.functions import human_eval_task, mbpp_task
 from swe_events.tasks.formats.native import native_task
+from swe_events.tasks.formats.r2e_gym import r2e_gym_task
 from swe_events.tasks.formats.rows import Row, read_rows
 from swe_events.tasks.formats.swe_bench import swe_bench_task
+from swe_events.tasks.formats.swe_smith import swe_smith_task
 
 __all__ = ["Answer", "read_answers", "read_tasks"]
 
@@ -77,6 +79,10 @@ def _to_task(row: Row, folder: Path, need_tests: bool) -> Task:
     """Detect a row's format from its fields, and convert it."""
     if row.has("tests", "repository"):
         return native_task(row, need_tests)
+    if row.has("expected_output_json"):
+        return r2e_gym_task(row)
+    if row.has("image_name") and row.has("fail_to_pass") and not row.has("test_patch", "prompt"):
+        return swe_smith_task(row)
     if row.has("instance_id", "fail_to_pass") and not row.has("prompt"):
         return swe_bench_task(row, folder)
     if not need_tests and row.has("prompt"):  # Skip conversion, so a user's reward function sees every field.

@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from swe_events.errors import RunError, first_problem_parts
-from swe_events.events.repository import Commit, Repository, Verifier
+from swe_events.events.repository import Commit, HealthCheck, Repository, Verifier
 from swe_events.events.task import Task
 from swe_events.tasks.formats.rows import Row, as_list, from_json_text
 
 _SPLITS = dict.fromkeys(["test", "eval", "val", "validation", "heldout", "held-out", "held out"], "held_out")
 _DEFINITION = re.compile(r"\s*def\s+\w+\s*\(")
-_PARTS: dict[str, type[BaseModel]] = {"commit": Commit, "verifier": Verifier}
+_PARTS: dict[str, type[BaseModel]] = {"commit": Commit, "health_check": HealthCheck, "verifier": Verifier}
 _EXPECTED = {
     "prompt": "text, or a list of messages with role and content",
     "tests": 'Python code, or a list of code and {"call": ..., "expect": ...} cases',

@@ -1,4 +1,4 @@
-"""Convert SWE-bench instances to tasks. Also reads sets with the same fields, such as SWE-Gym."""
+"""Convert SWE-bench instances to tasks. Multilingual, SWE-Gym and SWE-rebench have the same fields."""
 
 import re
 import shlex
@@ -7,14 +7,23 @@ from typing import Any
 
 from swe_events.events.task import Task
 from swe_events.tasks.formats.native import make_task
-from swe_events.tasks.formats.rows import Row, from_json_text
+from swe_events.tasks.formats.rows import Row, as_list, from_json_text
+from swe_events.tasks.formats.swe_bench_scripts import (
+    SWE_GYM,
+    evaluation_script,
+    files_in,
+    official_parser,
+    official_recipe,
+    test_arguments,
+)
 
-_SWE_GYM = {
-    *("bokeh/bokeh", "conan-io/conan", "dask/dask", "facebookresearch/hydra", "getmoto/moto", "iterative/dvc"),
-    *("modin-project/modin", "pandas-dev/pandas", "project-monai/monai", "pydantic/pydantic", "python/mypy"),
-}
-_ACTIVATE = "if [ -d /opt/miniconda3/envs/testbed ]; then . /opt/miniconda3/bin/activate testbed; fi"
-_TIMEOUT_S = 1800
+ACTIVATE = (
+    "for conda in /opt/miniconda3 /opt/conda; do "
+    '[ -d "$conda/envs/testbed" ] && . "$conda/bin/activate" testbed && break; done'
+)
+TIMEOUT_S = 1800
+# They only fill the log, and `git diff` would put the answer's own text there.
+_PRINTS_THE_REPOSITORY = re.compile(r"(?m)^git (status|show|(-c core\.fileMode=false )?diff( \w+)?)$\n?")
 
 
 def swe_bench_task(row: Row, folder: Path) -> Task:
@@ -23,25 +32,46 @@ def swe_bench_task(row: Row, folder: Path) -> Task:
     task_id = row.identifier("instance_id")
     repo = row.text("repo").strip()
     sha = row.text("base_commit").strip()
-    test_patch = row.text("test_patch")
-    must_pass = row.texts("fail_to_pass")
-    verifier = {
-        "command": _given_command(row, sha, test_patch) or _default_command(repo, test_patch, must_pass),
-        "patch": test_patch,
-        "must_pass": must_pass,
+    has_assets = "path" in str(row.take("image_assets") or "")
+    source = _source(task_id, repo, sha, row.text("image", "image_name", "docker_image"), folder)
+    verifier: dict[str, Any] = {
+        "patch": row.text("test_patch"),
+        "must_pass": row.texts("fail_to_pass"),
         # Drop entries such as "[ 50%]": a few published test lists include pytest's progress output by mistake.
         "must_not_fail": [test for test in row.texts("pass_to_pass") if not re.fullmatch(r"\[ ?\d*%?\]?", test)],
-        "timeout_s": _TIMEOUT_S,
+        "version": str(row.take("version") or ""),
+        "fail_only": row.text("eval_type") == "fail_only",
+        "in_image": "commit" not in source,
+        "timeout_s": TIMEOUT_S,
     }
-    source = _source(task_id, repo, sha, row.text("image", "image_name", "docker_image"), folder)
+    settings = from_json_text(row.take("install_config"), "{")
+    settings = settings if isinstance(settings, dict) else {}
+    is_rebench_v2 = bool(settings and row.has("language") and "commit" not in source)
+    if script := row.text("eval_script"):
+        # A snapshot is a single new commit of the same files, so `sha` exists only in the image.
+        script = _PRINTS_THE_REPOSITORY.sub("", script if verifier["in_image"] else script.replace(sha, "HEAD"))
+        verifier |= {"command": script, "log_parser": official_parser(repo)}
+    elif commands := row.texts("test_cmd", "test_cmds", "test_command"):
+        verifier["command"] = "\n".join(commands)
+    elif settings.get("test_cmd"):
+        verifier |= _rebench_tests(settings, repo, verifier["patch"], is_rebench_v2)
+    elif recipe := official_recipe(repo, verifier["version"]):
+        command = evaluation_script(recipe.install, f"{recipe.test} {test_arguments(repo, verifier['patch'])}")
+        verifier |= {"command": command, "log_parser": recipe.parser}
+    else:
+        verifier["command"] = _usual_command(verifier["patch"], verifier["must_pass"] + verifier["must_not_fail"])
+    verifier["log_parser"] = row.text("log_parser") or verifier.get("log_parser")
+    # Such a script reinstalls the project, or fetches its dependencies, as the official harness lets it.
+    verifier["network"] = bool(verifier["log_parser"])
+    workdir = f"/{repo.rpartition('/')[2]}" if is_rebench_v2 else "/testbed"
     fields = {
         "id": task_id,
         "prompt": row.statement("problem_statement"),
         "solution": row.text("patch") or None,
         "split": row.take("split"),
-        "repository": source | {"workdir": "/testbed", "verifier": verifier},
+        "repository": source | {"workdir": workdir, "verifier": verifier},
     }
-    return make_task(row.place, fields)
+    return make_task(row.place, fields | ({"unsupported": "its tests need image_assets"} if has_assets else {}))
 
 
 def _source(task_id: str, repo: str, sha: str, image: str, folder: Path) -> dict[str, Any]:
@@ -49,50 +79,33 @@ def _source(task_id: str, repo: str, sha: str, image: str, folder: Path) -> dict
     if repo.startswith((".", "/")) or ":" in repo:
         url = repo if ":" in repo else str((folder / repo).resolve())
         return {"commit": {"url": url, "sha": sha.lower()}, "image": image or None}
-    owner, separator = ("xingyaoww", "_s_") if repo.lower() in _SWE_GYM else ("swebench", "_1776_")
-    image = image or f"{owner}/sweb.eval.x86_64.{task_id.lower().replace('__', separator)}:latest"
-    return {"image": image, "setup": _ACTIVATE}
+    owner, separator = ("xingyaoww", "_s_") if repo.lower() in SWE_GYM else ("swebench", "_1776_")
+    image = image or f"docker.io/{owner}/sweb.eval.x86_64.{task_id.lower().replace('__', separator)}:latest"
+    return {"image": image, "setup": ACTIVATE}
 
 
-def _given_command(row: Row, sha: str, test_patch: str) -> str:
-    """The test command that the row itself gives. Empty if it gives none."""
-    if script := row.text("eval_script"):
-        # The sandbox's repository is a single new commit of the same files, so `sha` does not exist there.
-        return script.replace(sha, "HEAD")
-    if commands := row.texts("test_cmd", "test_cmds", "test_command"):
-        return "\n".join(commands)
-    install = from_json_text(row.take("install_config"), "{")
-    if isinstance(install, dict) and isinstance(command := install.get("test_cmd"), str):
-        return f"{command} {shlex.join(_files_in(test_patch, '.py'))}"
-    return ""
+def _rebench_tests(settings: dict[str, Any], repo: str, test_patch: str, is_v2: bool) -> dict[str, Any]:
+    """The command and parser in a SWE-rebench row's `install_config`. In its second version, a command is complete."""
+
+    def lines(key: str) -> list[str]:
+        given = as_list(settings.get(key) or [])
+        return list(map(str, given)) if isinstance(given, list) else []
+
+    test = "\n".join(lines("test_cmd"))
+    if is_v2:
+        command = evaluation_script("", test)
+    else:
+        install = "\n".join(lines("eval_commands") + lines("install"))
+        command = evaluation_script(install, f"{test} {test_arguments(repo, test_patch)}")
+    return {"command": command, "log_parser": settings.get("log_parser")}
 
 
-def _default_command(repo: str, test_patch: str, must_pass: list[str]) -> str | None:
-    """The conventional test command of a Python, Go or Rust repository, or None if none is recognised."""
-    python = _files_in(test_patch, ".py")
-    if repo == "django/django":
-        modules = [path.removeprefix("tests/").removesuffix(".py").replace("/", ".") for path in python]
-        runner = "PYTHONIOENCODING=utf8 ./tests/runtests.py --verbosity 2 --settings=test_sqlite --parallel 1"
-        return f"{runner} {shlex.join(modules)}"
-    if repo == "sympy/sympy":
-        return f"bin/test -C --verbose {shlex.join(python)}"
-    files = sorted({test.partition("::")[0] for test in must_pass if ".py::" in test})
+def _usual_command(test_patch: str, tests: list[str]) -> str | None:
+    """For a project of no published set, the usual command of pytest, Go or Cargo. None if it is none of those."""
+    files = sorted({test.partition("::")[0] for test in tests if ".py::" in test})
     if files:
-        # One of mypy's test files runs thousands of cases, so select those that the patch names.
-        chosen = f" -k {shlex.quote(' or '.join(_mypy_cases(test_patch)))}" if repo == "python/mypy" else ""
-        files += [
-            path for path in python if path not in files and re.search(r"(^|/)(unit)?test_?\w*\.py$|_test\.py$", path)
-        ]
-        return f"python -m pytest -rA -p no:cacheprovider{chosen} {shlex.join(files)}"
-    packages = sorted({f"./{PurePosixPath(path).parent}" for path in _files_in(test_patch, "_test.go")})
+        return f"python -m pytest -rA -p no:cacheprovider {shlex.join(files)}"
+    packages = sorted({f"./{PurePosixPath(path).parent}" for path in files_in(test_patch, "_test.go")})
     if packages:
         return f"go test -v {shlex.join(packages)}"
-    return "cargo test --offline --no-fail-fast" if _files_in(test_patch, ".rs") else None
-
-
-def _mypy_cases(test_patch: str) -> list[str]:
-    return re.findall(r"\[case (\w+)", test_patch)
-
-
-def _files_in(diff: str, ending: str) -> list[str]:
-    return [path for path in re.findall(r"^\+\+\+ b/([^\t\r\n]+)", diff, re.MULTILINE) if path.endswith(ending)]
+    return "cargo test --offline --no-fail-fast" if files_in(test_patch, ".rs") else None
