@@ -29,10 +29,10 @@ def assert_all_gone(processes):
     )
 
 
-def assert_trained_once(folder, steps):
+def assert_trained_once(folder, steps, batch=32):
     status = json.loads(cli("status", folder, "--json").stdout)
     ledger = status["ledger"]
     assert ledger["produced"] == ledger["trained"] + ledger["waiting"] + sum(ledger["dropped"].values())
-    assert (status["step"], ledger["trained"]) == (steps, steps * 32)
+    assert (status["step"], ledger["trained"]) == (steps, steps * batch)
     assert [(engine["version"], engine["checksum"]) for engine in status["engines"]] == [(steps, status["checksum"])]
     return status

@@ -152,11 +152,12 @@ async def test_function_formats_pass_their_reference_only(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "image", "command"),
     [
-        ({}, "swebench/sweb.eval.x86_64.owner_1776_name-12:latest", "cacheprovider tests/a/test_b.py"),
-        ({"repo": "dask/dask"}, "xingyaoww/sweb.eval.x86_64.owner_s_name-12:latest", "pytest"),
-        ({"repo": "django/django"}, "swebench/", "--parallel 1 a.test_b"),
-        ({"FAIL_TO_PASS": ["TestA"], "test_patch": "+++ b/x/a_test.go\n"}, "swebench/", "go test -v ./x"),
-        ({"image": "my/own", "eval_script": f"git checkout {'ab' * 20} a"}, "my/own", "git checkout HEAD a"),
+        ({}, "docker.io/swebench/sweb.eval.x86_64.owner_1776_name-12:latest", "cacheprovider tests/a/test_b.py"),
+        ({"repo": "dask/dask"}, "docker.io/xingyaoww/sweb.eval.x86_64.owner_s_name-12:latest", "pytest"),
+        ({"repo": "django/django"}, "docker.io/swebench/", "--parallel 1 a.test_b"),
+        ({"FAIL_TO_PASS": ["TestA"], "test_patch": "+++ b/x/a_test.go\n"}, "docker.io/swebench/", "go test -v ./x"),
+        ({"image": "my/own", "eval_script": f"git checkout {'ab' * 20} a"}, "my/own", f"{'ab' * 20} a"),
+        ({"repo": "./a", "image": "my/own", "eval_script": f"git checkout {'ab' * 20} a"}, "my/own", "checkout HEAD a"),
     ],
 )
 def test_swe_bench_row_gets_its_image_and_test_command(tmp_path, fields, image, command):
