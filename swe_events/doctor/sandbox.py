@@ -45,7 +45,9 @@ async def check_sandbox(config: Config, findings: Findings) -> None:
     else:
         findings.skip("no task or harness needs bubblewrap", "workspaces")
     if any(needs_container) and config.sandbox.runtime == "kubernetes":
-        with findings.check("containers", "give the workers the `pods` option of docs/deployment.md") as check:
+        with findings.check(
+            "containers", "apply infra/kubernetes/workspace-pods.yaml, and set sandbox.kubectl"
+        ) as check:
             for request in (["create", "pods"], ["create", "pods", "--subresource=exec"], ["delete", "pods"]):
                 await in_thread(partial(call, [*kubectl(config.sandbox), "auth", "can-i", *request]))
             check.ok("this user may run pods; none was tried")

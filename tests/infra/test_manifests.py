@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from swe_events.config import load_config
+from swe_events.config.task_settings import SandboxConfig
+from swe_events.rollout.workspace.pods import pod_manifest
 from tests.harness import wait_until
 from tests.infra.api_server import api_server
 from tests.infra.kubelet import PROBES, by_name
@@ -80,6 +82,16 @@ def test_mistake_would_be_noticed(api, rendered, number, change, complaint):
     pod_of(objects := copy.deepcopy(rendered["east"]), "workers").update(change)
     with pytest.raises(Invalid, match=complaint):
         apply(api, objects, f"mistake-{number}")
+
+
+def test_api_server_takes_a_workspaces_pod_in_its_namespace(api):
+    namespace, *others = yaml.safe_load_all((INFRA / "kubernetes" / "workspace-pods.yaml").read_text())
+    pod = pod_manifest("one", "docker.io/a/b", SandboxConfig(), user="1000", cpus=0.5, env={"A": "b"})
+    pod["metadata"] |= {"namespace": namespace["metadata"]["name"]}
+    for thing in (namespace, *others, pod):
+        api.create(thing)
+    [online] = [each["spec"] for each in others if each["metadata"]["name"] == "online"]
+    assert online["podSelector"]["matchLabels"].keys() == pod["metadata"]["labels"].keys()
 
 
 @pytest.mark.skipif("KEDA_SOURCE" not in os.environ, reason="KEDA_SOURCE names no checkout of KEDA")
