@@ -5,13 +5,14 @@ bounds staleness, the number of steps by which an episode's weights trail the tr
 after a restart it rebuilds its state from the run's event log.
 """
 
+from collections import defaultdict
+
 import anyio.to_thread
 import structlog
 
 from swe_events.bus import join_run
 from swe_events.config import Config
 from swe_events.events import Assignment, Event, Trajectory, VersionPublished
-from swe_events.events.repository import Repository
 from swe_events.run_state.ledger import Decisions, groups_to_release
 from swe_events.service import health
 from swe_events.tasks import tarballs
@@ -32,16 +33,16 @@ class Feeder:
         self._decisions = Decisions()
         self._newest_version: VersionPublished | None = None
         self._released: set[int] = set()
-        self._partitions: dict[int, int] = {}
-        """The partition of each open group whose task has an image."""
+        self._partly_released: dict[int, tuple[Assignment, set[int]]] = {}
+        """For a split group that the log has only in part, one of its assignments, and the indices there."""
+        self._partitions: defaultdict[int, list[int]] = defaultdict(list)
+        """The partitions of each open group whose task has an image."""
         self._next_group = 0
 
     def observe(self, event: Event) -> None:
         """Update the state with one event from the log."""
         if isinstance(event, Assignment):
-            self._released.add(event.group)
-            if event.partition is not None:
-                self._partitions[event.group] = event.partition
+            self._note_release(event)
             self._scheduler.observe(event)
         elif isinstance(event, Trajectory):
             self._scheduler.observe(event)
@@ -58,7 +59,27 @@ class Feeder:
         self._next_group += len(due)
         # Also skip groups already trained or dropped: a run forked from another has those without their assignments.
         new = [group for group in due if group not in self._released and group not in self._decisions.closed_groups]
-        return [self._assign(group, self._newest_version.version) for group in new]
+        whole = [self._assign(group, self._newest_version.version) for group in new]
+        parts = [part for assignment in whole for part in self._split(assignment)]
+        # A feeder may have died between the episodes of a group.
+        for first, seen in self._partly_released.values():
+            parts += [part for part in _episodes_of(first) if part.index not in seen]
+        self._partly_released.clear()
+        return [part.model_copy(update={"partition": self._place(part)}) for part in parts]
+
+    def _note_release(self, assignment: Assignment) -> None:
+        group = assignment.group
+        if assignment.index is not None and group not in self._released:
+            self._partly_released[group] = assignment, set()
+        if assignment.index is not None and group in self._partly_released:
+            _, seen = self._partly_released[group]
+            seen.add(assignment.index)
+            if len(seen) == assignment.group_size:
+                del self._partly_released[group]
+        repository = assignment.task.repository
+        if assignment.partition is not None and repository and repository.needs_container:
+            self._partitions[group].append(assignment.partition)
+        self._released.add(group)
 
     def _assign(self, group: int, min_version: int) -> Assignment:
         task = self._scheduler.task_for(group)
@@ -70,17 +91,30 @@ class Feeder:
             min_version=min_version,
             task=task,
             sampling=sampling_for(self._config, task, group),
-            partition=self._place(group, task.repository),
         )
 
-    def _place(self, group: int, repository: Repository | None) -> int | None:
+    def _split(self, assignment: Assignment) -> list[Assignment]:
+        return _episodes_of(assignment) if self._config.rollout.split_groups else [assignment]
+
+    def _place(self, assignment: Assignment) -> int | None:
+        """The assignment's partition: by its image if it has one, or else the next in turn."""
+        repository = assignment.task.repository
         if not (repository and repository.needs_container):
-            return None
+            return None if assignment.index is None else assignment.group * assignment.group_size + assignment.index
         for closed in self._partitions.keys() & self._decisions.closed_groups:
             del self._partitions[closed]
-        count = self._config.kafka.task_partitions
-        self._partitions[group] = partition_for(repository.image_name(), count, self._partitions.values())
-        return self._partitions[group]
+        taken = [partition for partitions in self._partitions.values() for partition in partitions]
+        partition = partition_for(repository.image_name(), self._config.kafka.task_partitions, taken)
+        self._partitions[assignment.group].append(partition)
+        return partition
+
+
+def _episodes_of(assignment: Assignment) -> list[Assignment]:
+    """An assignment for each episode of the group."""
+    return [
+        assignment.model_copy(update={"id": f"group-{assignment.group}-{index}", "index": index})
+        for index in range(assignment.group_size)
+    ]
 
 
 async def serve(config: Config) -> None:

@@ -16,6 +16,7 @@ class Flow(NamedTuple):
 
 FLOWS = {
     "tasks": Flow("the feeder", "rollout workers, which share its partitions"),
+    "turns": Flow("rollout workers", "whoever watches the run"),
     "trajectories": Flow("rollout workers", "the trainer and the feeder"),
     "masks": Flow("rollout workers", "the trainer"),
     "routing": Flow("rollout workers", "the trainer"),

@@ -103,6 +103,8 @@ class Bus:
 
     async def end_offsets(self, partitions: list[Any]) -> dict[Any, int]:
         """The offset after the last record of each partition. Retries for up to `kafka.timeout_s`."""
+        if not partitions:
+            return {}
         with broker_deadline(self.kafka):
             return dict(await Retry(KafkaError).call_async(lambda: self._surveyor.end_offsets(partitions)))
 

@@ -62,6 +62,10 @@ class PartitionProgress:
         self._done.add(offset)
         del self.deaths[offset]
 
+    def abandon(self, offset: int) -> None:
+        """Stop counting a record as running here, though it is not done."""
+        self._running.remove(offset)
+
     def checkpoint(self, *, clean_stop: bool = False) -> tuple[int, str]:
         """Return the offset and note to commit. The note is cut down until it fits the broker's limit.
 

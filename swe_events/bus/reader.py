@@ -56,6 +56,9 @@ class Reader:
         """Wait until there is something to read, or for `timeout_s` at most. Safe to cancel."""
         if self._fetched:
             return
+        if not self._partitions:
+            await anyio.sleep(timeout_s)
+            return
         try:
             # Use `getmany`: iterating the consumer skips an oversized record silently, and `getone` is not cancel-safe.
             fetched = await self._consumer.getmany(timeout_ms=int(timeout_s * 1000), max_records=_MAX_FETCH_RECORDS)
@@ -79,6 +82,8 @@ class Reader:
 
     async def ranges(self) -> dict[Any, range]:
         """The offsets that each partition holds now."""
+        if not self._partitions:
+            return {}
         with broker_deadline(self._kafka):
             starts = await self._consumer.beginning_offsets(self._partitions)
         ends = await self._end_offsets(self._partitions)
@@ -98,6 +103,8 @@ class Reader:
     async def assign(self, partitions: list[Any], from_end: bool) -> None:
         """Set the partitions to read, and start at their beginning or their end."""
         self._partitions = partitions
+        if not partitions:
+            return
         with broker_deadline(self._kafka):
             self._consumer.assign(partitions)
             if from_end:

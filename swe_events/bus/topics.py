@@ -16,6 +16,8 @@ from swe_events.events.wire import TOPICS
 KEEP_FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
 WORK_QUEUE_TOPICS = ("tasks", "candidates")
 """The topics with several partitions, to divide among workers. Other topics have one, to keep their records ordered."""
+LATER_TOPICS = ("turns",)
+"""The topics that a run of release 0.1.0 lacks until it resumes. They then read as empty."""
 
 
 async def ensure_topics(kafka: KafkaConfig, run_name: str) -> None:
@@ -66,9 +68,9 @@ async def partitions_of(kafka: KafkaConfig, topics: list[str]) -> list[Any]:
         with broker_deadline(kafka):
             known = await existing_topics(admin)
     for topic in topics:
-        if not known.get(topic):
+        if not known.get(topic) and topic.rpartition(".")[2] not in LATER_TOPICS:
             raise RunError(f"Kafka at {kafka.bootstrap_servers} has no topic {topic}; is this the run's broker?")
-    return [TopicPartition(topic, entry["partition"]) for topic in topics for entry in known[topic]]
+    return [TopicPartition(topic, entry["partition"]) for topic in topics for entry in known.get(topic, ())]
 
 
 async def _retention_is_confirmed(admin: Any, topics: list[str]) -> bool:

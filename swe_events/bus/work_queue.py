@@ -2,6 +2,8 @@
 
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -27,6 +29,16 @@ Work = TypeVar("Work", bound=Event)
 
 _POLL_MS = 200
 _COMMIT_TIMEOUT_S = 5
+_on_progress: ContextVar[Callable[[], object]] = ContextVar("on_progress", default=lambda: None)
+
+
+class Superseded(Exception):
+    """Raised by a handler that finds that another worker has taken its record over. The record is not done."""
+
+
+def note_progress() -> None:
+    """Say, from within a handler, that its record has advanced. So it is not what killed any earlier worker."""
+    _on_progress.get()()
 
 
 async def work_on(
@@ -191,10 +203,31 @@ class _Worker(ConsumerRebalanceListener):  # type: ignore[misc]
 
     async def _handle(self, message: Any, handlers: TaskGroup) -> None:
         """Run one record's handler, mark the record as done, and start the next waiting records."""
-        await self._run(message, self._progress_of(message).deaths[message.offset])
-        self._progress_of(message).finish(message.offset)
+        progress = self._progress_of(message)
+        _on_progress.set(partial(self._forgive, message))
+        while not await self._try(message):
+            if TopicPartition(message.topic, message.partition) not in self._owned:
+                progress.abandon(message.offset)
+                break
+        else:
+            progress.finish(message.offset)
         self._running -= 1
         await self._advance(handlers)
+
+    async def _try(self, message: Any) -> bool:
+        """Run a record's handler. Returns False if another worker took the record over."""
+        is_done = False
+        try:
+            await self._run(message, self._progress_of(message).deaths[message.offset])
+            is_done = True
+        except* Superseded:
+            log.info("another worker took over", partition=message.partition, offset=message.offset)
+        return is_done
+
+    def _forgive(self, message: Any) -> None:
+        if self._is_last_try(message):
+            self._runs_last_try = False
+        del self._progress_of(message).deaths[message.offset]
 
     def _may_start(self, message: Any) -> bool:
         """Whether this record may start. On its last try a record runs alone, so only its own crash counts."""

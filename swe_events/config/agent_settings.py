@@ -4,7 +4,8 @@ A harness is the program that drives an episode: it calls the model and runs the
 the proxy, which records the tokens for training.
 """
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,9 +17,7 @@ ToolName = Literal["bash", "view", "edit"]
 _CONTEXT_FOR_ALL_TOOLS = 2048
 
 
-class AgentConfig(Section):
-    """`[agent]`: the harness that runs a multi-turn episode, its limits, and context compaction."""
-
+class _Program(Section):
     command: list[str] = Field([])
     """Your harness: the program that runs an episode, as a list of arguments. If empty, a built-in agent is used."""
     env: list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*(=[^\x00]*)?$")]] = Field([])
@@ -27,6 +26,24 @@ class AgentConfig(Section):
     """Paths that the program may read, besides system folders, its installation and files named in its arguments."""
     allow: list[Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")]] = Field([])
     """The `host:port` addresses that the program may reach besides the proxy, such as your tool servers."""
+    untrained: list[re.Pattern[str]] = Field([])
+    """A request whose first message matches one of these regular expressions, as for a title, is not trained."""
+
+
+class Harness(_Program):
+    """One entry of `agent.harnesses`."""
+
+    name: str = Field(max_length=100)
+    """Each of its trajectories has this name."""
+    weight: float = Field(1, gt=0)
+    """Its share of the groups, against the others' weights."""
+
+
+class AgentConfig(_Program):
+    """`[agent]`: the harness that runs a multi-turn episode, its limits, and context compaction."""
+
+    harnesses: list[Harness] = Field([], max_length=100)
+    """Several harnesses in place of `command`, each with a `name`, a `weight`, and its own of the five keys above."""
     max_programs: int = Field(32, ge=1)
     """Copies of the program that one worker runs at once."""
     max_turns: int = Field(100, ge=1, le=100_000)
@@ -58,6 +75,21 @@ class AgentConfig(Section):
         min_length=1,
     )
     """The message that asks the model for a summary."""
+
+    def mix(self) -> list[Harness]:
+        """The run's harnesses: `harnesses`, or else the one that this table describes, which has no name."""
+        return self.harnesses or [Harness(name="", **{key: getattr(self, key) for key in _Program.model_fields})]
+
+    def programs(self) -> list[Harness]:
+        """Those of the harnesses that are external programs."""
+        return [harness for harness in self.mix() if harness.command]
+
+    @model_validator(mode="after")
+    def _has_one_list_of_harnesses(self) -> Self:
+        for key in _Program.model_fields:
+            if self.harnesses and getattr(self, key):
+                raise ValueError(f"with agent.harnesses, give {key} in each of those, and not as agent.{key}")
+        return self
 
     @model_validator(mode="before")
     @classmethod

@@ -20,8 +20,11 @@ _FIXED = (
 
 def training_settings(config: Config) -> Settings:
     """The settings that affect training, to record in the log."""
-    settings = to_settings(config).items()
-    return {key: value for key, value in settings if key.startswith(_AFFECT_TRAINING) and key not in _NEVER_RECORDED}
+    settings = to_settings(config)
+    settings["agent.harnesses"] = [harness | {"env": []} for harness in settings["agent.harnesses"]]
+    return {
+        key: value for key, value in settings.items() if key.startswith(_AFFECT_TRAINING) and key not in _NEVER_RECORDED
+    }
 
 
 def changes_on_resume(before: Settings, after: Settings) -> list[str]:

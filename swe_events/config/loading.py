@@ -19,7 +19,7 @@ from swe_events.files import read_text
 
 MAX_CONFIG_BYTES = 1 << 20
 CONFIG_FILE = "config.toml"
-CODE_KEYS = ("trainer.advantage", "trainer.loss", "tasks.reward", "agent.command")
+CODE_KEYS = ("trainer.advantage", "trainer.loss", "tasks.reward", "agent.command", "agent.harnesses")
 """The keys that name the user's own code."""
 _PATH_KEYS = (
     *("store.url", "tasks.file", "tasks.import_path", "tasks.rules", "node.staging_dir", "trainer.local_dir"),

@@ -188,12 +188,16 @@ class TrainerConfig(Section):
     """Under `torchrun`, the ranks that each layer's experts are divided among. It must divide them, and a replica."""
     max_staleness: int = Field(2, ge=0)
     """The most steps by which the weights that sampled a token may lag the trainer's weights. 0 is synchronous RL."""
+    open_groups: int | None = Field(None, ge=1)
+    """Groups in progress at once, which are trained as they finish. If unset, as many as `max_staleness` allows."""
+    stale_tokens: Literal["mask", "weight"] | None = None
+    """What becomes of an episode's tokens past `max_staleness`. If unset, `weight` with `open_groups`, else `mask`."""
     straggler_wait_s: float = Field(300, ge=0)
     """How long a step waits for a slow group that is about to go stale, before it takes a later group instead."""
     incomplete_timeout_s: float = Field(120, gt=0)
     """A group is dropped and replaced if part of it arrived this long ago and the rest has not."""
     group_timeout_s: float = Field(3600, gt=0)
-    """A group is dropped and replaced if the trainer has waited this long for it."""
+    """A group is dropped and replaced if the trainer has waited this long for it, and no episode took a turn."""
     buffer_batches: int = Field(4, ge=1)
     """How many batches' worth of the oldest groups the trainer keeps in memory. Later groups wait in the log."""
     checkpoint_share: float = Field(0.05, ge=0, le=1)
@@ -321,8 +325,12 @@ class RolloutConfig(Section):
 
     concurrent_groups: int = Field(32, ge=1)
     """Groups that one worker samples at once."""
+    split_groups: bool = False
+    """Assign each episode by itself, so that a group's episodes may run on different workers."""
+    kv_cache_tokens: int | None = Field(None, ge=1)
+    """This worker's share of the engines' KV cache. An episode of many turns starts only if it is likely to fit."""
     drain_s: float = Field(600, ge=0)
-    """After SIGTERM, how long a worker may go on with the groups it has begun. Unfinished ones are reassigned."""
+    """After SIGTERM, how long a worker may go on with the groups it has begun. Other workers continue the rest."""
 
 
 class ControllerConfig(Section):
@@ -429,6 +437,12 @@ class Config(Section):
                 f"weights.publish_every = {self.weights.publish_every} leaves tokens up to {needed} steps stale, "
                 f"over trainer.max_staleness = {self.trainer.max_staleness}; raise the bound or publish more often"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _a_batch_can_be_open(self) -> Self:
+        if (self.trainer.open_groups or self.trainer.batch_groups) < self.trainer.batch_groups:
+            raise ValueError(f"trainer.open_groups must be at least trainer.batch_groups = {self.trainer.batch_groups}")
         return self
 
     @model_validator(mode="after")

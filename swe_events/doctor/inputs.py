@@ -34,9 +34,9 @@ async def check_tasks(config: Config, findings: Findings) -> None:
             folder = config.tasks.import_path
             await in_thread(lambda: import_function("tasks.reward", reward, folder, "task", "completion"))
             check.ok(f"{reward} can be imported")
-    if config.agent.command:
+    for harness in config.agent.programs():
         with findings.check("harness", "check agent.command") as check:
-            program = Program.from_config(config)
+            program = Program.of(harness, config.tasks.import_path)
             if not program.is_installed:
                 check.warn(f"there is no {program.arguments[0]} here", "install it, unless the tasks' images have it")
             check.ok(f"{program.arguments[0]} is installed")

@@ -37,7 +37,7 @@ async def check_sandbox(config: Config, findings: Findings) -> None:
                 check.ok(f"{sandbox.backend} keeps code from files, the network and new processes")
     repositories = await _repositories(config.tasks, findings.timeout_s)
     needs_container = [repository.needs_container for repository in repositories]
-    if not all(needs_container) or (config.agent.command and not repositories):
+    if not all(needs_container) or (config.agent.programs() and not repositories):
         with findings.check("workspaces", _USER_NAMESPACES_FIX) as check:
             installed("git")
             await _run_in_workspace(config.sandbox, findings.timeout_s)

@@ -174,6 +174,8 @@ class SessionAffinity:
     replica: Replica | None = None
     version: int = 0
     """The replica's weight version when it was chosen. It is part of the prefix cache's key for these calls."""
+    url: str | None = None
+    """The address of the engine that was last used, perhaps by another worker. It is preferred when choosing."""
 
 
 class EnginePool:
@@ -212,6 +214,7 @@ class EnginePool:
 
         def unpin(error: EngineUnavailable) -> None:
             affinity.replica = None
+            affinity.url = None
             log.warning("resuming elsewhere", reason=str(error))
 
         timeout_s = self._config.timeout_s
@@ -247,11 +250,12 @@ class EnginePool:
         replica = affinity.replica
         version = affinity.version
         if not (replica and replica.serves(min_version)):
-            replica = await self._least_busy(min_version)
+            replica = await self._least_busy(min_version, affinity.url)
             with replica.track_inflight(len(rollouts)):
                 version = await replica.current_version()
             affinity.replica = replica
             affinity.version = version
+            affinity.url = replica.engine.url
         try:
             requests = [rollout.next_request() for rollout in rollouts]
             generations = await replica.generate(requests, stop, version, min_version)
@@ -267,8 +271,8 @@ class EnginePool:
         if all(generation.finish_reason == UNFINISHED and not generation.token_ids for generation in generations):
             raise EngineUnavailable(f"engine {replica.engine.url} aborted our requests")
 
-    async def _least_busy(self, min_version: int) -> Replica:
-        """Wait until a replica serves `min_version` or later, and return the least loaded of those that do."""
+    async def _least_busy(self, min_version: int, preferred_url: str | None) -> Replica:
+        """Wait until a replica serves `min_version` or later, and return the preferred one, or the least loaded."""
         async with self._selection_lock:  # The lock is fair, so callers get a replica in the order they arrived.
             started = time.monotonic()
             while not (fresh := [replica for replica in self._replicas if replica.serves(min_version)]):
@@ -283,7 +287,7 @@ class EnginePool:
                     replica.request_probe()
                 await anyio.sleep(min(1, 0.03 + waited / 20))
             shuffle(fresh)  # Break ties at random, or every worker would start with the same engine.
-            return min(fresh, key=lambda replica: replica.load)
+            return min(fresh, key=lambda replica: (replica.engine.url != preferred_url, replica.load))
 
 
 @asynccontextmanager

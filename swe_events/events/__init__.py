@@ -2,7 +2,7 @@
 
 from swe_events.events.curation import Candidate, Finding, Rejection
 from swe_events.events.envelope import Event
-from swe_events.events.episodes import Assignment, Costs, Failure, Sampling, Trajectory, Verdict
+from swe_events.events.episodes import Assignment, Costs, Failure, Sampling, Trajectory, TurnTaken, Verdict
 from swe_events.events.masks import KeepSets, Masks
 from swe_events.events.operations import DeadLetter, EngineStatus
 from swe_events.events.routing import ExpertChoices, Routing
@@ -42,6 +42,7 @@ __all__ = [
     "StepSettings",
     "TrainerStarted",
     "Trajectory",
+    "TurnTaken",
     "Verdict",
     "VersionPublished",
     "VersionSpan",

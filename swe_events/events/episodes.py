@@ -10,6 +10,8 @@ from swe_events.events.segments import Segment, restored
 from swe_events.events.task import Task
 
 MAX_GROUP_SIZE = 1024
+DURABLE_ATTEMPT = "durable"
+"""The attempt of a group that is continued after a crash, and not sampled again. Its old tokens do not drop it."""
 Attempt = Annotated[str, Field(pattern=r"^[0-9a-z]{1,32}$")]
 
 
@@ -48,8 +50,10 @@ class Assignment(Event):
     task: Task
     sampling: Sampling
     """The group's sampling parameters. Each episode derives its own seed from this seed."""
+    index: Count | None = None
+    """With `rollout.split_groups`, the one episode of the group that this event asks for."""
     partition: Count | None = None
-    """For a task with an image, the partition of earlier tasks with that image, whose worker is likely to have it."""
+    """Spreads a split group, or sends a task to the worker that is likely to have its image. By default, `group`."""
 
     @property
     def work_number(self) -> int:
@@ -118,6 +122,21 @@ class Turn(Part):
     sampled_tokens: Count
 
 
+class TurnTaken(Event):
+    """A turn of an episode in progress, or that episode's end. It is for watching: training uses the trajectory."""
+
+    topic = "turns"
+
+    group: Count
+    index: Count
+    """The episode's position in its group."""
+    task_id: str
+    turns: Count
+    """How many turns the episode has had."""
+    turn: Turn | None
+    """The latest of them. Null once the episode is graded, and waits for the rest of its group."""
+
+
 class Trajectory(Event):
     """One scored episode. Its id is `<group>-<attempt>-<index>`."""
 
@@ -155,6 +174,8 @@ class Trajectory(Event):
     """The episode's tokens: one segment, and one more each time the context is rewritten, as by a summary."""
     turns: list[Turn] = Field([])
     """The turns, in the order they were sampled. Empty for a single-turn task."""
+    harness: str | None = None
+    """The name of the harness that ran the episode, if `agent.harnesses` has several."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -39,6 +39,8 @@ class StepSettings(Part):
     """The precision of the layers' matrix products."""
     arithmetic: int = 1
     """The version of the trainer's arithmetic. Versions compute the same gradient, but round differently."""
+    oldest_version: int = 0
+    """Tokens that an older weight version sampled have no loss."""
 
 
 class TrainerStarted(Event):
@@ -143,6 +145,8 @@ class Metrics(Part):
     """The mean number of steps by which the weights that sampled a token were older than the trainer's weights."""
     max_staleness: Count
     """The largest staleness of any token, in steps."""
+    stale_share: float | None = None
+    """The share of sampled tokens that were left out of the loss as too stale. Null if none was."""
     loss: float | None
     grad_norm: float | None
     """The gradient's norm before clipping."""

@@ -9,7 +9,7 @@ from swe_events.errors import first_problem
 from swe_events.events.attachments import Attachment
 from swe_events.events.curation import Candidate, Finding
 from swe_events.events.envelope import Event
-from swe_events.events.episodes import Assignment, Trajectory
+from swe_events.events.episodes import Assignment, Trajectory, TurnTaken
 from swe_events.events.masks import Masks
 from swe_events.events.operations import DeadLetter, EngineStatus
 from swe_events.events.routing import Routing
@@ -18,6 +18,7 @@ from swe_events.events.training import BatchChosen, Decision, Dropped, Step, Tra
 
 JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
     "tasks": TypeAdapter(Assignment),
+    "turns": TypeAdapter(TurnTaken),
     "trajectories": TypeAdapter(Trajectory),
     "steps": TypeAdapter(Step),
     "decisions": TypeAdapter(Annotated[Decision, Field(discriminator="kind")]),
@@ -30,8 +31,8 @@ JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
 BINARY_TOPICS: dict[str, type[Attachment]] = {"masks": Masks, "routing": Routing}
 TOPICS = (*JSON_TOPICS, *BINARY_TOPICS)
 _TYPES: tuple[type[Event], ...] = (
-    *(Assignment, Trajectory, Masks, Routing, TrainerStarted, BatchChosen, Dropped, Step, VersionPublished),
-    *(EngineStatus, DeadLetter, Candidate, Finding),
+    *(Assignment, TurnTaken, Trajectory, Masks, Routing, TrainerStarted, BatchChosen, Dropped, Step),
+    *(VersionPublished, EngineStatus, DeadLetter, Candidate, Finding),
 )
 EVENT_TYPES = {kind.topic: [other for other in _TYPES if other.topic == kind.topic] for kind in _TYPES}
 """The event classes of each topic. Topics are in the order in which a task's events occur."""

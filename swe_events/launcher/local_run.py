@@ -91,8 +91,8 @@ async def _check_before_downloads(config: Config, say: Say) -> None:
     Objective.from_config(config)
     if config.monitor.with_run:
         sinks_named_in(config.monitor)
-    if config.agent.command:
-        Program.from_config(config)
+    for harness in config.agent.programs():
+        Program.of(harness, config.tasks.import_path)
     open_store(config).check()
     async with open_grader(config):
         pass

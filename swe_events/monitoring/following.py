@@ -14,6 +14,8 @@ import structlog
 from swe_events.bus import Bus, Reader
 from swe_events.bus.work_queue import tasks_lag
 from swe_events.errors import Outage, RunError, one_line
+from swe_events.events import TurnTaken
+from swe_events.monitoring.live_episodes import LiveEpisodes
 from swe_events.monitoring.offset_index import OffsetIndex
 from swe_events.monitoring.timeline import Timeline
 from swe_events.monitoring.vocabulary import Vocabulary
@@ -24,6 +26,7 @@ log = structlog.get_logger(__name__)
 
 _POLL_EVERY_S = 2
 _SILENT_S = 15
+_RECENT_TURNS = 10_000
 
 
 class FollowedRun:
@@ -34,6 +37,7 @@ class FollowedRun:
         self.timeline = Timeline()
         self.trajectories = OffsetIndex(bus, "trajectories")
         self.masks = OffsetIndex(bus, "masks")
+        self.live_episodes = LiveEpisodes()
         self.vocabulary = Vocabulary(bus.store)
         self.tasks_lag = 0
         """The rollout workers' consumer lag on the `tasks` topic."""
@@ -62,6 +66,7 @@ class FollowedRun:
                 self.timeline.add(record.event)
             on_usable()
             tasks.start_soon(self._keep_polling_lag)
+            tasks.start_soon(self._keep_following_turns)
             tasks.start_soon(self._keep_skimming, large)
             async for record in small.follow():
                 self.timeline.add(record.event)
@@ -93,6 +98,15 @@ class FollowedRun:
         ]
         for trajectory_id in unusable:
             ledger.withdraw(trajectory_id)
+
+    async def _keep_following_turns(self) -> None:
+        """Start near the end of `turns`. An episode that is older than that shows from its next turn on."""
+        async with self.bus.read("turns") as reader:
+            for partition, offsets in (await reader.ranges()).items():
+                reader.seek(partition, max(offsets.start, offsets.stop - _RECENT_TURNS))
+            async for record in reader.follow():
+                assert isinstance(record.event, TurnTaken)
+                self.live_episodes.add(record.event)
 
     async def _keep_polling_lag(self) -> None:
         while True:

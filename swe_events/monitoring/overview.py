@@ -7,6 +7,7 @@ from swe_events.monitoring.alerts import Alert, alerts_of
 from swe_events.monitoring.bottleneck import Bottleneck, bottleneck_of
 from swe_events.monitoring.clusters import Cluster, clusters_of
 from swe_events.monitoring.following import FollowedRun
+from swe_events.monitoring.live_episodes import LiveEpisode
 from swe_events.run_state.ledger import Counts
 
 _LATEST_SHOWN = 5
@@ -39,6 +40,8 @@ class Overview:
     """The numbers of trajectories produced, trained, dropped and waiting. None until the whole topic is read."""
     skimmed_share: float
     """The share of the `trajectories` topic that has been read for `ledger`, from 0 to 1."""
+    episodes_in_progress: int
+    longest_in_progress: list[LiveEpisode]
     dead_letters: int
     latest_dead_letters: list[Incident]
     latest_drops: list[Incident]
@@ -51,6 +54,7 @@ def overview_of(run: FollowedRun, limits: MonitorConfig, now: float) -> Overview
     clusters = clusters_of(timeline, now)
     counts = timeline.ledger.counts()
     letters = list(timeline.dead_letters.values())[-_LATEST_SHOWN:]
+    in_progress, longest = run.live_episodes.longest(timeline.ledger.decisions.closed_groups)
     return Overview(
         name=run.bus.identity.name,
         run_id=run.bus.run_id,
@@ -62,6 +66,8 @@ def overview_of(run: FollowedRun, limits: MonitorConfig, now: float) -> Overview
         tasks_lag=run.tasks_lag,
         ledger=counts if run.has_skimmed else None,
         skimmed_share=min(1, run.trajectories.skimmed_up_to / max(1, run.trajectory_records)),
+        episodes_in_progress=in_progress,
+        longest_in_progress=longest,
         dead_letters=len(timeline.dead_letters),
         latest_dead_letters=[Incident(letter.id, letter.reason) for letter in letters],
         latest_drops=[

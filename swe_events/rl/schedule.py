@@ -1,6 +1,7 @@
 """The learning-rate schedule, and the settings that are recorded with each step."""
 
 import math
+from collections.abc import Mapping
 
 from swe_events.config import Config
 from swe_events.config.settings import TrainerConfig
@@ -23,8 +24,16 @@ def learning_rate(trainer: TrainerConfig, step: int, steps: int) -> float:
     return trainer.learning_rate * (1 - decay * (1 - trainer.final_rate_share))
 
 
-def step_settings(config: Config, step: int, compute_dtype: str = "float32") -> StepSettings:
-    """The settings to record with a step's batch, so that the step can be repeated exactly after a config change."""
+def step_settings(
+    config: Config, step: int, compute_dtype: str = "float32", staleness: Mapping[int, int] = {}
+) -> StepSettings:
+    """The settings to record with a step's batch, so that the step can be repeated exactly after a config change.
+
+    `staleness` maps each weight version to how many steps old it is.
+    """
     rate = learning_rate(config.trainer, step, config.steps)
     chosen = {"learning_rate": rate, "compute_dtype": compute_dtype, "arithmetic": ARITHMETIC}
+    if (config.trainer.stale_tokens or ("weight" if config.trainer.open_groups else "mask")) == "mask":
+        fresh = (version for version, age in staleness.items() if age <= config.trainer.max_staleness)
+        chosen["oldest_version"] = min(fresh, default=0)
     return StepSettings.model_validate(dict(config.trainer) | chosen)

@@ -153,7 +153,11 @@ def groups_to_release(config: Config, decisions: Decisions, published_step: int)
 
     The newest weights, from `published_step`, are fresh enough for steps up to `published_step + 1 + max_staleness`.
     A group that was dropped as a whole is in `closed_groups`, so it raises the total by one for its replacement.
+    With `trainer.open_groups`, that many may be open, whatever the staleness, up to as many as the run will train.
     """
+    if config.trainer.open_groups:
+        still_needed = max(0, config.steps - len(decisions.batches)) * config.trainer.batch_groups
+        return len(decisions.closed_groups) + min(config.trainer.open_groups, still_needed)
     last_step = min(published_step + 1 + config.trainer.max_staleness, config.steps)
     steps_to_fill = max(0, last_step - len(decisions.batches))
     return len(decisions.closed_groups) + steps_to_fill * config.trainer.batch_groups

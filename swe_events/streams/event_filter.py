@@ -22,6 +22,7 @@ from swe_events.events import (
     Finding,
     Step,
     Trajectory,
+    TurnTaken,
     VersionPublished,
 )
 from swe_events.events.attachments import Attachment
@@ -31,6 +32,7 @@ from swe_events.streams.selection import Selection, checked_topic
 _ATTACHMENT_FILTERS = {"--step": ["decisions"], "--task": ["trajectories"], "--version": ["trajectories"]}
 _FILTERS: dict[str, dict[str, list[str]]] = {
     "tasks": {"--step": ["decisions"], "--task": [], "--version": []},
+    "turns": {"--task": []},
     "trajectories": {"--step": ["decisions"], "--task": [], "--version": []},
     "masks": _ATTACHMENT_FILTERS,
     "routing": _ATTACHMENT_FILTERS,
@@ -154,7 +156,7 @@ class EventFilter:
         match event:
             case Assignment() | Candidate():
                 return event.task.id == task
-            case Trajectory() | Finding():
+            case Trajectory() | TurnTaken() | Finding():
                 return event.task_id == task
             case Attachment():
                 return self._episode_matches.get(event.trajectory_id)

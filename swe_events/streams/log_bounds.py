@@ -9,7 +9,7 @@ from swe_events.bus.topics import partitions_of
 
 ORDER = (
     *("dead-letters", "status", "steps", "weights", "decisions"),
-    *("trajectories", "masks", "routing", "tasks", "findings", "candidates"),
+    *("trajectories", "masks", "routing", "turns", "tasks", "findings", "candidates"),
 )
 """The order in which to read the topics' end offsets.
 
@@ -34,7 +34,7 @@ class LogBounds:
         for topic in ORDER:
             of_topic = [partition for partition in partitions if partition.topic == bus.topic_name(topic)]
             offsets = await bus.end_offsets(of_topic)
-            ends[topic] = [offsets[partition] for partition in sorted(offsets)]
+            ends[topic] = [offsets[partition] for partition in sorted(offsets)] or [0]
         return cls(bus, ends)
 
     async def messages(self, topic: str) -> AsyncGenerator[Any, None]:

@@ -107,6 +107,8 @@ def step_metrics(
     with np.errstate(all="ignore"):
         ratios = np.exp(np.quantile(stats.log_ratios or [math.nan], [0.01, 0.5, 0.99])).tolist()
     clipped_tokens = stats.loss_metrics.get("clipped_tokens")
+    spans = (span for episode in batch for span in episode.tokens_by_version)
+    stale_tokens = sum(count for version, count in spans if version < settings.oldest_version)
     return Metrics(
         reward=statistics.fmean(episode.reward for episode in batch),
         entropy=-math.fsum(episode.log_prob_sum for episode in batch) / tokens,
@@ -114,6 +116,7 @@ def step_metrics(
         max_log_ratio=_if_finite(stats.max_log_ratio) if stats.scored_tokens else None,
         staleness=sum(age * count for age, count in ages) / tokens,
         max_staleness=max((age for age, _ in ages), default=0),
+        stale_share=stale_tokens / tokens if stale_tokens else None,
         loss=_if_finite(stats.loss),
         grad_norm=_if_finite(grad_norm),
         sampled_tokens=sizes.total(),

@@ -18,7 +18,7 @@ from swe_events.events import KeepSets
 from swe_events.models.head import head_logits, head_logits_at
 from swe_events.models.methods import Method
 from swe_events.models.prefix_tree import ChunkedTree, Indices, PrefixTree, TokenSequence, TreeChunk, Weights
-from swe_events.trainer.episode import Episode
+from swe_events.trainer.episode import Episode, tokens_by_version
 
 _NO_INDICES = np.zeros(0, np.int64)
 
@@ -34,12 +34,16 @@ class SampledTokens:
     temperatures: NDArray[np.float32]
     segments: Indices
     """The number of the token's segment."""
+    versions: Indices
+    """The weight version that sampled it."""
 
     @classmethod
     def of(cls, episodes: Sequence[Episode], advantages: Sequence[float]) -> Self:
         segments = [segment for episode in episodes for segment in episode.trajectory.segments]
         counts = [len(episode.keep_sets.sizes) for episode in episodes]
         temperatures = [episode.trajectory.sampling.temperature for episode in episodes]
+        spans = np.array([span for episode in episodes for span in tokens_by_version(episode.trajectory)], np.int64)
+        versions, span_lengths = spans.reshape(-1, 2).T
         return cls(
             ids=np.array([token for episode in episodes for token in episode.sampled_tokens()], np.int64),
             keep_sets=KeepSets(
@@ -50,6 +54,7 @@ class SampledTokens:
             advantages=np.array(advantages, np.float32).repeat(counts),
             temperatures=np.array(temperatures, np.float32).repeat(counts),
             segments=np.arange(len(segments)).repeat([len(segment.log_probs) for segment in segments]),
+            versions=versions.repeat(span_lengths),
         )
 
 

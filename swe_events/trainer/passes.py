@@ -189,7 +189,8 @@ class Passes:
             settings=self._settings,
         )
         outputs = self._loss(inputs)
-        loss = outputs.token_losses.sum()
+        is_stale = sampled.versions[indices] < self._settings.oldest_version
+        loss = outputs.token_losses.masked_fill(self._to_device(is_stale), 0).sum()
         if self._rank_batch.learning:
             self._log_prob_gradients[on_device] = torch.autograd.grad(loss, log_probs)[0]
         if self._ranks.context.rank == 0:  # All ranks of a group compute the same loss, so only one counts it.

@@ -8,13 +8,14 @@ export function showEngines(section, run) {
     section,
     card("bottleneck", "Bottleneck", bottleneck(run), lag(run)),
     card("ledger", "Trajectories", ledger(run), mishaps("Latest drops", run.latest_drops)),
+    run.episodes_in_progress > 0 && card("live", `${counted(run.episodes_in_progress, "episode")} in progress`, live(run)),
     card("clusters", "Clusters", clusters(run)),
     run.dead_letters > 0 && card("dead-letters", "Dead letters", mishaps("Latest", run.latest_dead_letters)),
   );
 }
 
 function card(id, title, ...children) {
-  const isWide = id === "clusters" || id === "dead-letters";
+  const isWide = ["live", "clusters", "dead-letters"].includes(id);
   return el("article", { id, class: isWide ? "card wide" : "card" }, el("h2", {}, title), children);
 }
 
@@ -49,9 +50,18 @@ function mishaps(title, latest) {
   return latest.length > 0 && el("div", { class: "scroll" }, el("h3", {}, title), lines);
 }
 
+const line = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
+
+function live({ longest_in_progress }) {
+  const lines = longest_in_progress.map(({ group, index, task_id, turns, at, action }) =>
+    line("td", [`${group}-${index}`, task_id, number(turns), new Date(1000 * at).toLocaleTimeString(), quiet(action)]),
+  );
+  const heading = line("th", ["Episode", "Task", "Turns", "Latest turn", "Its action"]);
+  return el("div", { class: "scroll" }, el("table", {}, heading, lines));
+}
+
 function clusters(run) {
   if (!run.clusters.length) return quiet("No controller has reported yet.");
-  const line = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
   const lines = run.clusters.map((cluster) => [
     line("td", [
       el("b", {}, cluster.name),

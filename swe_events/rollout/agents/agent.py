@@ -12,6 +12,7 @@ from swe_events.events import Assignment, Costs, ExpertChoices, Masks, Routing, 
 from swe_events.events.episodes import Turn, trajectory_id
 from swe_events.events.task import Task
 from swe_events.rollout.grading.rewards import Score
+from swe_events.rollout.proxy.journal import Journal
 from swe_events.tasks.scheduler import episode_samplings
 
 
@@ -29,6 +30,7 @@ class Rollout:
     segments: list[Segment] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     experts: ExpertChoices | None = None
+    harness: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,25 @@ class Agent(ABC):
     async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
         """Sample and score one episode for each of `samplings`, on weights no older than `min_version`."""
 
+    def for_task(self, task: Task, label: object) -> "Agent":
+        """The agent that runs this task's episodes. `label`, such as a group's number, decides any choice."""
+        return self
+
+    async def episode(
+        self, task: Task, sampling: Sampling, min_version: int, journal: Journal | None = None
+    ) -> Rollout:
+        """Sample and score one episode. If it has many turns, each goes into `journal`."""
+        [rollout] = await self.rollout(task, [sampling], min_version)
+        return rollout
+
     async def attempt(self, assignment: Assignment) -> list[Trajectory | Masks | Routing]:
         """Sample and score the assigned group, and return the events to publish.
 
         Each call gets a new attempt id, so that if a group is retried, the episodes of the two tries can be told apart.
         """
         samplings = episode_samplings(assignment.sampling, assignment.group_size)
-        episodes = await self.rollout(assignment.task, samplings, assignment.min_version)
+        agent = self.for_task(assignment.task, assignment.group)
+        episodes = await agent.rollout(assignment.task, samplings, assignment.min_version)
         attempt = secrets.token_hex(4)
         events: list[Trajectory | Masks | Routing] = []
         for index, episode in enumerate(episodes):
@@ -88,6 +102,7 @@ def events_of(assignment: Assignment, attempt: str, index: int, episode: Rollout
         routing_hash=experts.hash if experts else None,
         segments=episode.segments,
         turns=episode.turns,
+        harness=episode.harness,
     )
     masks = [Masks(id=f"{name}.masks", **common, keep_sets=generation.keep_sets)] if generation else []
     routing = [Routing(id=f"{name}.routing", **common, experts=experts)] if experts else []

@@ -4,10 +4,11 @@ A harness is an external agent program, which calls the model through our proxy.
 claims episodes from the proxy and runs a harness for each, on any machine.
 """
 
+import random
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from swe_events.events.task import Task
 from swe_events.models.tokenizer import import_tokenizers_without_torch
 from swe_events.rollout.agents.agent import Agent, Rollout
 from swe_events.rollout.agents.harness import HarnessAgent, Program
+from swe_events.rollout.agents.kv_budget import KvBudget
+from swe_events.rollout.agents.multi_turn import MultiTurnAgent
 from swe_events.rollout.agents.remote import EpisodeQueue, RemoteAgent
 from swe_events.rollout.agents.shell import ShellAgent
 from swe_events.rollout.agents.single_turn import SingleTurnAgent
@@ -36,27 +39,40 @@ log = structlog.get_logger(__name__)
 
 
 @dataclass(frozen=True)
-class BuiltInAgent(Agent):
-    """The default agent: the shell agent for a task with a repository, and a single turn for any other."""
+class MixedAgent(Agent):
+    """Gives each group to one of the config's harnesses, by their weights, so that its episodes can be compared."""
 
     single_turn: SingleTurnAgent
-    shell: ShellAgent
+    agents: list[MultiTurnAgent]
+    weights: list[float]
+
+    def for_task(self, task: Task, label: object) -> Agent:
+        """The built-in agent takes a task without a repository in a single turn."""
+        [agent] = random.Random(f"harness/{label}").choices(self.agents, self.weights)
+        return self.single_turn if isinstance(agent, ShellAgent) and not task.repository else agent
 
     async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
-        agent = self.shell if task.repository else self.single_turn
-        return await agent.rollout(task, samplings, min_version)
+        return await self.for_task(task, task.id).rollout(task, samplings, min_version)
 
 
 @asynccontextmanager
 async def open_agent(config: Config, engine_pool: EnginePool, grader: Grader) -> AsyncIterator[Agent]:
-    """An agent that runs the harness in `agent.command` through a local proxy or, with no command, `BuiltInAgent`."""
-    if not config.agent.command:
-        yield BuiltInAgent(engine_pool, SingleTurnAgent(engine_pool, grader), ShellAgent(engine_pool, grader, config))
-        return
-    program = Program.from_config(config)
+    """An agent that runs the config's harnesses through a local proxy. One without a command is the built-in agent."""
+    harnesses = config.agent.mix()
+    common = (engine_pool, grader, config)
+    budget = KvBudget(config.rollout.kv_cache_tokens)
     slots = anyio.Semaphore(config.agent.max_programs)
-    async with open_proxy("127.0.0.1") as proxy:
-        yield HarnessAgent(engine_pool, grader, config, program, proxy, slots)
+    async with open_proxy("127.0.0.1") if config.agent.programs() else nullcontext() as proxy:
+        agents: list[MultiTurnAgent] = []
+        for harness in harnesses:
+            name = harness.name or None
+            if proxy and harness.command:
+                program = Program.of(harness, config.tasks.import_path)
+                agents.append(HarnessAgent(*common, harness, program, proxy, slots, kv_budget=budget, name=name))
+            else:
+                agents.append(ShellAgent(*common, kv_budget=budget, name=name))
+        weights = [harness.weight for harness in harnesses]
+        yield MixedAgent(engine_pool, SingleTurnAgent(engine_pool, grader), agents, weights)
 
 
 async def wait_for_first_version(store: Store) -> None:
@@ -86,7 +102,8 @@ async def agent_for_launchers(config: Config, store: Store, key: str) -> AsyncIt
         open_proxy(config.proxy.host, config.proxy.port, episode_queue.routes()) as proxy,
         _engine_pool_of_run(config, store) as engine_pool,
     ):
-        yield RemoteAgent(engine_pool, grader, config, proxy, episode_queue)
+        budget = KvBudget(config.rollout.kv_cache_tokens)
+        yield RemoteAgent(engine_pool, grader, config, proxy, episode_queue, kv_budget=budget)
 
 
 @asynccontextmanager

@@ -1,7 +1,7 @@
 """An agent that runs a harness: an external agent program, given by `agent.command`.
 
 The harness runs in the episode's workspace, a sandboxed copy of the task's files. It calls the model through our
-OpenAI-compatible proxy, whose `Session` records the episode's tokens and enforces its limits.
+proxy, whose `Session` records the episode's tokens and enforces its limits.
 """
 
 import math
@@ -16,12 +16,12 @@ from typing import Self
 import anyio
 import structlog
 
-from swe_events.config import Config
+from swe_events.config.agent_settings import Harness
 from swe_events.errors import RunError
 from swe_events.events import Failure
 from swe_events.events.task import Task
 from swe_events.rollout.agents.multi_turn import WorkspaceAgent, commands_of, drive
-from swe_events.rollout.grading.repository import find_violation
+from swe_events.rollout.grading.repository import SharedScores, find_violation
 from swe_events.rollout.grading.rewards import Score
 from swe_events.rollout.proxy.server import Proxy
 from swe_events.rollout.proxy.session import Session
@@ -32,6 +32,9 @@ from swe_events.rollout.workspace.workspace import Workspace
 log = structlog.get_logger(__name__)
 
 PROMPT_ARGUMENT = "{prompt}"
+BASE_URL = "{base_url}"
+API_KEY = "{api_key}"
+"""Replaced only in variables, as any user of the machine can read a command line."""
 TASK_FILE, RESULT_FILE = "/episode/task.json", "/episode/result"
 MAX_RESULT_BYTES = 1 << 20
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin")
@@ -48,16 +51,16 @@ class Program:
     """Whether the program was found on this machine. If not, a task's image may still have it."""
 
     @classmethod
-    def from_config(cls, config: Config) -> Self:
-        """Resolve `agent.command`: find the program, and make absolute each argument that names a file."""
-        name, *rest = config.agent.command
-        folders = [*filter(None, [config.tasks.import_path]), Path.cwd()]
+    def of(cls, harness: Harness, import_path: Path | None) -> Self:
+        """Resolve a harness's command: find the program, and make absolute each argument that names a file."""
+        name, *rest = harness.command
+        folders = [*filter(None, [import_path]), Path.cwd()]
         # Search our Python's folder before PATH, where a version manager may have put a shim that fails in a sandbox.
         search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         on_path = None if "/" in name else shutil.which(name, path=search)
         program = Path(on_path).absolute() if on_path else _find_file(name, folders)
         files = [_find_file(argument, folders) for argument in rest]
-        readable = [*config.agent.readable, *filter(None, files)]
+        readable = [*harness.readable, *filter(None, files)]
         interpreter = []
         if program and "node_modules" in program.resolve().parts:
             program = program.resolve()
@@ -72,13 +75,14 @@ class Program:
             name = str(program)
             readable.append(_venv_of(program) or program)
         arguments = [*interpreter, name, *(str(file or argument) for file, argument in zip(files, rest, strict=True))]
-        return cls(arguments, readable, _variables(config.agent.env), program is not None)
+        return cls(arguments, readable, _variables(harness.env), program is not None)
 
 
 @dataclass(frozen=True)
 class HarnessAgent(WorkspaceAgent):
     """Runs one copy of the harness for each episode. `slots` limits how many run at once."""
 
+    harness: Harness
     program: Program
     proxy: Proxy
     slots: anyio.Semaphore
@@ -91,23 +95,32 @@ class HarnessAgent(WorkspaceAgent):
             return await super().work(task, session)
 
     def access(self) -> Access:
-        return Access(reachable=[self.proxy.address, *self.config.agent.allow], read_only=self.program.readable)
+        return Access(reachable=[self.proxy.address, *self.harness.allow], read_only=self.program.readable)
 
     async def act(self, workspace: Workspace, session: Session) -> Failure | None:
         """Run the harness until it exits or the session reaches a limit."""
         prompt = "\n\n".join(message.content for message in workspace.task.messages()).replace("\0", "")
-        arguments = [prompt if argument == PROMPT_ARGUMENT else argument for argument in self.program.arguments]
+        session.untrained = self.harness.untrained
         # Write only these fields to the task file: the model can read it, and the others may reveal the solution.
         task_json = workspace.task.model_dump_json(include={"id", "prompt", "harness"})
         await workspace.mount(str(Path(TASK_FILE).parent), {Path(TASK_FILE).name: task_json})
 
         async def run() -> None:
             base_url = endpoint.base_url(self.proxy.origin)
-            env = {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": endpoint.key}
+            arguments = [
+                prompt if argument == PROMPT_ARGUMENT else argument.replace(BASE_URL, base_url)
+                for argument in self.program.arguments
+            ]
+            env = {
+                name: value.replace(BASE_URL, base_url).replace(API_KEY, endpoint.key)
+                for name, value in self.program.env.items()
+            }
+            env |= {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": endpoint.key}
+            env |= {"ANTHROPIC_BASE_URL": endpoint.root_url(self.proxy.origin), "ANTHROPIC_API_KEY": endpoint.key}
             result = await workspace.run_program(
                 arguments,
                 math.inf,  # The session enforces the time limit.
-                env=self.program.env | env | {"SWE_EVENTS_TASK": TASK_FILE, "SWE_EVENTS_RESULT": RESULT_FILE},
+                env=env | {"SWE_EVENTS_TASK": TASK_FILE, "SWE_EVENTS_RESULT": RESULT_FILE},
             )
             output_tail = (result.text() + result.errors).replace(endpoint.key, "KEY").strip()[-500:]
             ending = f"exited with {result.exit_code}: {output_tail}"
@@ -120,10 +133,10 @@ class HarnessAgent(WorkspaceAgent):
             with self.proxy.serving(session) as endpoint:
                 return await drive(session, run)
 
-    async def grade(self, workspace: Workspace, session: Session) -> tuple[str, Score]:
+    async def grade(self, workspace: Workspace, session: Session, shared: SharedScores) -> tuple[str, Score]:
         """Grade the repository's changes. Without a repository, grade `RESULT_FILE`, or else the last reply."""
         if workspace.task.repository:
-            return await super().grade(workspace, session)
+            return await super().grade(workspace, session, shared)
         violation = await find_violation(workspace, {}, commands_of(session))
         if violation:
             return "", Score.of(violation)

@@ -6,8 +6,9 @@ A workspace is a sandboxed copy of the task's files. A harness is an external ag
 import shlex
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import anyio
 import orjson
@@ -18,8 +19,10 @@ from swe_events.events import Failure, Sampling
 from swe_events.events.episodes import Turn
 from swe_events.events.task import Task
 from swe_events.rollout.agents.agent import Agent, Rollout
+from swe_events.rollout.agents.kv_budget import KvBudget
 from swe_events.rollout.grading.repository import SharedScores
 from swe_events.rollout.grading.rewards import Grader, Score, grade_workspace
+from swe_events.rollout.proxy.journal import Journal
 from swe_events.rollout.proxy.session import Session
 from swe_events.rollout.proxy.template import ChatTemplate
 from swe_events.rollout.workspace.runtime import Access
@@ -33,6 +36,9 @@ class MultiTurnAgent(Agent):
 
     grader: Grader
     config: Config
+    kv_budget: KvBudget = field(default_factory=lambda: KvBudget(None), kw_only=True)
+    name: str | None = field(default=None, kw_only=True)
+    """Its name among `agent.harnesses`."""
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -46,27 +52,35 @@ class MultiTurnAgent(Agent):
         rollouts: dict[int, Rollout] = {}
 
         async def run_episode(index: int, sampling: Sampling) -> None:
-            session = Session(self.engine_pool, self.template, self.config, sampling, min_version)
-            if task.repository and task.repository.timeout_s:
-                session.timeout_s = min(session.timeout_s, task.repository.timeout_s)
-            completion, score = await self.work(task, session)
-            segments, sampled = session.recording.segments()
-            rollouts[index] = Rollout(
-                sampling=sampling,
-                score=score,
-                costs=session.costs(),
-                completion=completion,
-                finish_reason=session.finish_reason,
-                generation=sampled if segments else None,
-                segments=segments,
-                turns=session.turns,
-                experts=session.recording.expert_choices(),
-            )
+            rollouts[index] = await self.episode(task, sampling, min_version)
 
         async with anyio.create_task_group() as episodes:
             for index, sampling in enumerate(samplings):
                 episodes.start_soon(run_episode, index, sampling)
         return [rollouts[index] for index in range(len(samplings))]
+
+    async def episode(
+        self, task: Task, sampling: Sampling, min_version: int, journal: Journal | None = None
+    ) -> Rollout:
+        session = Session(self.engine_pool, self.template, self.config, sampling, min_version)
+        session.journal = journal
+        if task.repository and task.repository.timeout_s:
+            session.timeout_s = min(session.timeout_s, task.repository.timeout_s)
+        async with self.kv_budget.admitting(session):
+            completion, score = await self.work(task, session)
+        segments, sampled = session.recording.segments()
+        return Rollout(
+            sampling=sampling,
+            score=score,
+            costs=session.costs(),
+            completion=completion,
+            finish_reason=session.finish_reason,
+            generation=sampled if segments else None,
+            segments=segments,
+            turns=session.turns,
+            experts=session.recording.expert_choices(),
+            harness=self.name,
+        )
 
     async def grade_reply(self, task: Task, reply: Turn) -> Score:
         """Grade a reply's content. If the proxy has taken the reasoning out of it, the grader looks for no more."""
@@ -79,17 +93,9 @@ class WorkspaceAgent(MultiTurnAgent):
     """Gives each episode a fresh workspace, and grades what it leaves there. Subclasses implement `act`."""
 
     @cached_property
-    def _shared_scores(self) -> dict[str, SharedScores]:
-        """The cached test scores of the groups in progress, by task id."""
-        return {}
-
-    async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
-        """Run a group's episodes with a shared cache of test scores, so that identical changes are tested once."""
-        self._shared_scores.setdefault(task.id, SharedScores())
-        try:
-            return await super().rollout(task, samplings, min_version)
-        finally:
-            self._shared_scores.pop(task.id, None)
+    def _shared_scores(self) -> WeakValueDictionary[str, SharedScores]:
+        """The cached test scores of the tasks with episodes in progress, so that identical changes are tested once."""
+        return WeakValueDictionary()
 
     def access(self) -> Access:
         """What the workspace's processes may reach outside it."""
@@ -101,18 +107,20 @@ class WorkspaceAgent(MultiTurnAgent):
 
     async def work(self, task: Task, session: Session) -> tuple[str, Score]:
         """Open a workspace, run `act` in it, and grade the result. A sandbox error gives a failure with no reward."""
+        shared = self._shared_scores.setdefault(task.id, SharedScores())
         try:
             async with open_workspace(task, self.config, self.access()) as workspace:
+                if session.journal:
+                    session.journal.workspace = workspace
                 failure = await self.act(workspace, session)
                 if not failure:
-                    return await self.grade(workspace, session)
+                    return await self.grade(workspace, session, shared)
         except* SandboxError as errors:
             failure = Failure(reason="sandbox_error", detail=str(root_cause(errors)))
         return "", Score(None, failure=failure)
 
-    async def grade(self, workspace: Workspace, session: Session) -> tuple[str, Score]:
+    async def grade(self, workspace: Workspace, session: Session, shared: SharedScores) -> tuple[str, Score]:
         """Grade the workspace's changes. Returns them as a diff, and their score."""
-        shared = self._shared_scores.get(workspace.task.id)
         return await grade_workspace(workspace, self.grader, commands_of(session), shared)
 
 

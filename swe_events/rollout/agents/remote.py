@@ -125,6 +125,7 @@ class RemoteAgent(MultiTurnAgent):
         A posted reward is used as it is. Otherwise the posted completion is graded, or else the model's last reply.
         An error gives no reward. If no result is posted in time, the reward is 0.
         """
+        session.untrained = self.config.agent.untrained
         with self.proxy.serving(session) as endpoint:
             async with self.episode_queue.leasing(task, endpoint) as lease:
                 failure = await drive(session, lease.returned.wait)

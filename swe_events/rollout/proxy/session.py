@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import anyio
 import anyio.to_thread
@@ -24,7 +24,8 @@ from swe_events.events import Costs, Failure, Sampling
 from swe_events.events.episodes import Input, ToolCall, Turn
 from swe_events.rollout.proxy.chat import Chat, ChatMessage, Refusal
 from swe_events.rollout.proxy.compaction import Compactions, View, clipped, since_last_reply, transcript
-from swe_events.rollout.proxy.recording import Prompt, Recording
+from swe_events.rollout.proxy.journal import Journal, SampledTurn
+from swe_events.rollout.proxy.recording import Prompt, Recording, TurnNode
 from swe_events.rollout.proxy.template import ChatTemplate
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
@@ -43,6 +44,12 @@ class Reply:
     finish_reason: str
     prompt_tokens: int
     sampled_tokens: int
+    stop_string: str | None = None
+
+    @classmethod
+    def of(cls, turn: SampledTurn) -> Self:
+        generation = turn.generation
+        return cls(turn.reply, generation.finish_reason, len(turn.prompt), len(generation.token_ids), turn.stop_string)
 
 
 class Session:
@@ -60,15 +67,20 @@ class Session:
         self.finish_reason = "stop"
         self.failure: Failure | None = None
         self.timeout_s = config.agent.timeout_s
+        self.journal: Journal | None = None
+        self.untrained: Sequence[re.Pattern[str]] = ()
+        """A request whose first message matches one of these is answered, and left out of the episode."""
+        self.longest_context = 0
         self._engine_pool = engine_pool
         self._template = template
         self._settings = config.agent
         self._min_version = min_version
         self._affinity = SessionAffinity()
         self._compactions = Compactions()
-        self._context = context_tokens(config, template)
-        self._summary_tokens = config.agent.summary_tokens or min(self._context // 8, 4096)
+        self.context_tokens = context_tokens(config, template)
+        self._summary_tokens = config.agent.summary_tokens or min(self.context_tokens // 8, 4096)
         self._request_count = 0
+        self._untrained_count = 0
         self._sample_count = 0  # How many generations were requested, summaries included.
         self._prompt_tokens = 0
         self._pauses: set[anyio.CancelScope] = set()  # The open `clock_stopped` blocks.
@@ -83,16 +95,28 @@ class Session:
 
         An error in the engine or in our code also ends the episode, however the harness handles the refusal.
         """
+        limit = min(self.sampling.max_new_tokens, max_tokens or self.sampling.max_new_tokens)
+        if chat.thinking is None:
+            chat = replace(chat, thinking=self._settings.thinking)
+        if any(pattern.search(chat.messages[0].content) for pattern in self.untrained):
+            return await self._untrained_reply(chat, limit, stop)
         if self._request_count >= self._settings.max_turns:
             self.end("length")
         if not self._over.is_set():
-            limit = min(self.sampling.max_new_tokens, max_tokens or self.sampling.max_new_tokens)
-            if chat.thinking is None:
-                chat = replace(chat, thinking=self._settings.thinking)
-            with self._handling_request():
-                prompt = await self._fitting_prompt(chat, limit)
-                return await self._sample("reply", chat, prompt, limit, stop)
+            if not self._request_count:
+                self._start_up_s = self._harness_seconds()
+            self._request_count += 1
+            with self._guarded():
+                turn = await self._repeated_reply(chat)
+                if turn is None:
+                    shown, prompt = await self._fitting_prompt(chat, limit)
+                    turn = await self._recorded_turn("reply", chat, shown, prompt, limit, stop)
+                return Reply.of(turn)
         raise Refusal("this episode is over", "episode_over", 403)
+
+    async def count_tokens(self, chat: Chat) -> int:
+        """The length of the prompt that this request would have."""
+        return len(await self._prompt_for(self._compactions.view(chat).chat))
 
     def end(self, finish_reason: str = "stop", failure: Failure | None = None) -> None:
         """End the episode, and cancel its requests in flight. Only the first call has any effect."""
@@ -153,11 +177,8 @@ class Session:
                 self._clock_started_at = time.monotonic()
 
     @contextmanager
-    def _handling_request(self) -> Iterator[None]:
-        """Count a request, and stop the clock for it. Any error but a `Refusal` is caught, and ends the episode."""
-        if not self._request_count:
-            self._start_up_s = self._harness_seconds()
-        self._request_count += 1
+    def _guarded(self) -> Iterator[None]:
+        """Stop the clock for a request. Any error but a `Refusal` is caught, and ends the episode."""
         with self.clock_stopped():
             try:
                 yield
@@ -172,37 +193,35 @@ class Session:
     async def _prompt_for(self, chat: Chat) -> Prompt:
         return await anyio.to_thread.run_sync(self.recording.prompt_for, chat)
 
-    async def _fitting_prompt(self, request: Chat, reply_tokens: int) -> Prompt:
-        """The request's prompt, compacted if the context is nearly full. Raises `Refusal` if it still does not fit."""
+    async def _fitting_prompt(self, request: Chat, reply_tokens: int) -> tuple[Chat, Prompt]:
+        """The conversation and its prompt, compacted if the context is nearly full. Raises `Refusal` if too long."""
         view = self._compactions.view(request)
-        prompt = await self._prompt_for(view.chat)
+        chat = view.chat
+        prompt = await self._prompt_for(chat)
         # Reserve room for the reply, and then for asking for and sampling a summary in the same context.
         summary_prompt_tokens = len(self._template.encode(self._settings.summary_prompt)) + _TEMPLATE_TOKENS
-        limit = self._context - reply_tokens - summary_prompt_tokens - self._summary_tokens
+        limit = self.context_tokens - reply_tokens - summary_prompt_tokens - self._summary_tokens
         is_due = len(prompt) > limit and view.can_shrink and self._settings.compaction != "off"
         if is_due:
             shortest = await self._prompt_for(view.restarted("", ""))
             if len(shortest) + self._summary_tokens < limit:
-                prompt = await self._compact(request, view, limit)
-        if len(prompt) >= self._context:
-            raise Refusal(
-                f"This model's maximum context length is {self._context} tokens, and these messages take {len(prompt)}",
-                CONTEXT_EXCEEDED,
-            )
-        return prompt
+                chat = await self._compact(request, view, limit)
+                prompt = await self._prompt_for(chat)
+        self._require_room(prompt)
+        return chat, prompt
 
-    async def _compact(self, request: Chat, view: View, limit: int) -> Prompt:
-        """Replace the history with a summary, or with its last tokens, and return the shorter prompt."""
-        notes = await self._summary(view) if self._settings.compaction == "summarise" else None
+    async def _compact(self, request: Chat, view: View, limit: int) -> Chat:
+        """Replace the history with a summary, or with its last tokens, and return the shorter conversation."""
+        notes = await self._summary(request, view) if self._settings.compaction == "summarise" else None
         if notes is None:
             notes = self._truncated(transcript(view.history[len(view.opening) :]))
         restarted = await anyio.to_thread.run_sync(
             view.restarted_within, limit, notes, lambda chat: len(self.recording.prompt_for(chat))
         )
         self._compactions.add(request, restarted)
-        return await self._prompt_for(restarted)
+        return restarted
 
-    async def _summary(self, view: View) -> str | None:
+    async def _summary(self, request: Chat, view: View) -> str | None:
         """Ask the model to summarise the history.
 
         None if the history does not fit in the context, which happens only when a harness supplies history of its own.
@@ -211,42 +230,85 @@ class Session:
             view.chat, messages=[*view.history, ChatMessage("user", self._settings.summary_prompt)]
         )
         prompt = await self._prompt_for(summary_request)
-        if len(prompt) >= self._context:
+        if len(prompt) >= self.context_tokens:
             return None
-        summary = (
-            await self._sample("summary", replace(summary_request, tools=[]), prompt, self._summary_tokens)
-        ).message
-        return (summary.content or summary.reasoning).strip()
+        without_tools = replace(summary_request, tools=[])
+        turn = await self._recorded_turn("summary", request, without_tools, prompt, self._summary_tokens)
+        return (turn.reply.content or turn.reply.reasoning).strip()
 
     def _truncated(self, text: str) -> str:
         """The last `_summary_tokens` tokens of `text`, as text."""
         tokens = self._template.encode(text[-16 * self._summary_tokens :])
         return self._template.tokenizer.decode(tokens[-self._summary_tokens :])
 
+    async def _recorded_turn(
+        self,
+        kind: Literal["reply", "summary"],
+        request: Chat,
+        chat: Chat,
+        prompt: Prompt,
+        limit: int,
+        stop: Sequence[str] = (),
+    ) -> SampledTurn:
+        """Sample a turn on the way to answering `request`, and record it for training and in the journal."""
+        turn = await self._sample(kind, chat, prompt, limit, stop)
+        node = self._add(turn)
+        if self.journal:
+            await self.journal.write(request, turn, node, self.turns[-1])
+        return turn
+
     async def _sample(
-        self, kind: Literal["reply", "summary"], chat: Chat, prompt: Prompt, limit: int, stop: Sequence[str] = ()
-    ) -> Reply:
-        """Sample up to `limit` tokens after `prompt`, parse them as a message, and record the turn."""
+        self, kind: Literal["reply", "summary"], chat: Chat, prompt: Prompt, limit: int, stop: Sequence[str]
+    ) -> SampledTurn:
+        """Sample up to `limit` tokens after `prompt`, and parse them as a message."""
         # Derive a new seed each time, or a retry or a compaction would reuse the random draws of the same positions.
         sampling = self.sampling.derived(self._sample_count)
         self._sample_count += 1
-        sampling = sampling.model_copy(update={"max_new_tokens": min(limit, self._context - len(prompt))})
+        sampling = sampling.model_copy(update={"max_new_tokens": min(limit, self.context_tokens - len(prompt))})
         ids = prompt.token_ids()
-        tokenizer = self._template.tokenizer
         [generation] = await self._engine_pool.generate(
             ids, [sampling], list(stop), self._min_version, self._affinity, prompt.routed.inputs
         )
-        sampled = generation.token_ids
-        text, end = tokenizer.reply_text(ids, sampled)
-        first_stop = min((text.index(string) for string in stop if string in text), default=None)
-        shown = text[:first_stop]
-        message = self._template.parse(shown, prompt.text, chat.tools, end if shown == text else "")
+        text, end = self._template.tokenizer.reply_text(ids, generation.token_ids)
+        stop_string = min((string for string in stop if string in text), key=text.index, default=None)
+        shown = text.partition(stop_string)[0] if stop_string else text
+        message = self._template.parse(shown, prompt.text, chat.tools, "" if stop_string else end)
         message = _with_call_ids(message, chat.messages)
-        node = self.recording.add(prompt, generation, message if shown == text else None)
-        reply = Reply(message, generation.finish_reason, len(ids), len(sampled))
-        self._prompt_tokens += len(prompt.new_token_ids)
-        self.turns.append(_readable_turn(kind, node.segment, since_last_reply(chat.messages), reply))
-        return reply
+        return SampledTurn(kind, chat.messages, prompt, generation, message, stop_string, self._affinity.url)
+
+    def _add(self, turn: SampledTurn) -> TurnNode:
+        node = self.recording.add(turn.prompt, turn.generation, None if turn.stop_string else turn.reply)
+        self._prompt_tokens += len(turn.prompt.new_token_ids)
+        self.longest_context = max(self.longest_context, node.length)
+        self.turns.append(_readable_turn(turn, node.segment))
+        return node
+
+    async def _repeated_reply(self, request: Chat) -> SampledTurn | None:
+        """The reply that this request got before another worker took the episode over, if it got one."""
+        turns_before = len(self.turns)
+        turn = await self.journal.repeat(request, self._add) if self.journal else None
+        if turn:
+            # The model goes on from the tools' results that it saw then, whatever they print this time.
+            self._compactions.add(request, replace(request, messages=turn.messages))
+            self._sample_count += len(self.turns) - turns_before
+            self._affinity.url = turn.engine
+        return turn
+
+    async def _untrained_reply(self, chat: Chat, limit: int, stop: Sequence[str]) -> Reply:
+        """Sample a reply that is no part of the episode."""
+        self._untrained_count += 1
+        if self._untrained_count > self._settings.max_turns:
+            raise Refusal("this episode has made too many requests that are not trained", "episode_over", 403)
+        with self._guarded():
+            prompt = await anyio.to_thread.run_sync(Recording(self._template).prompt_for, chat)
+            self._require_room(prompt)
+            return Reply.of(await self._sample("reply", chat, prompt, limit, stop))
+        raise Refusal("this episode is over", "episode_over", 403)
+
+    def _require_room(self, prompt: Prompt) -> None:
+        if len(prompt) >= self.context_tokens:
+            limit = f"This model's maximum context length is {self.context_tokens} tokens"
+            raise Refusal(f"{limit}, and these messages take {len(prompt)}", CONTEXT_EXCEEDED)
 
 
 def context_tokens(config: Config, template: ChatTemplate) -> int:
@@ -274,18 +336,18 @@ def _with_call_ids(reply: ChatMessage, history: list[ChatMessage]) -> ChatMessag
     return replace(reply, calls=tuple(calls))
 
 
-def _readable_turn(kind: Literal["reply", "summary"], segment: int, inputs: list[ChatMessage], reply: Reply) -> Turn:
+def _readable_turn(turn: SampledTurn, segment: int) -> Turn:
     """The turn as text, for display. Training uses the recorded token ids instead."""
-    message = reply.message
+    inputs = since_last_reply(turn.messages)
     return Turn(
-        kind=kind,
+        kind=turn.kind,
         segment=segment,
         inputs=[Input(role=sent.role, content=clipped(sent.content, _SHOWN_CHARACTERS)) for sent in inputs],
-        reasoning=message.reasoning,
-        content=message.content,
+        reasoning=turn.reply.reasoning,
+        content=turn.reply.content,
         tool_calls=[
-            ToolCall(name=call.name, arguments=orjson.dumps(call.arguments).decode()) for call in message.calls
+            ToolCall(name=call.name, arguments=orjson.dumps(call.arguments).decode()) for call in turn.reply.calls
         ],
-        finish_reason=reply.finish_reason,
-        sampled_tokens=reply.sampled_tokens,
+        finish_reason=turn.generation.finish_reason,
+        sampled_tokens=len(turn.generation.token_ids),
     )

@@ -10,6 +10,7 @@ sampled more than once, as after a worker dies, and only one complete attempt at
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from typing import NamedTuple
 from swe_events.bus import Position
 from swe_events.config.settings import TrainerConfig
 from swe_events.events import Masks, Trajectory
-from swe_events.events.episodes import trajectory_id
+from swe_events.events.episodes import DURABLE_ATTEMPT, trajectory_id
 from swe_events.events.training import EQUAL_REWARDS
 from swe_events.rl.objective import has_signal
 from swe_events.run_state.ledger import Decisions
@@ -102,9 +103,10 @@ class Buffer:
     def is_due(self, group: int) -> bool:
         """Whether to load a group now. Of open groups, only the oldest `buffer_batches * batch_groups` are due.
 
-        Callers add only due groups, which bounds the buffer's memory.
+        Callers add only due groups, which bounds the buffer's memory. With `open_groups`, groups are trained as they
+        arrive, so all are due, and the caller stops reading once there are two batches.
         """
-        return group <= self._last_due
+        return group <= self._last_due or bool(self._config.open_groups)
 
     def has_use_for(self, outline: Outline) -> bool:
         """False for an evaluation's trajectory, and for any record of an episode that was trained or dropped."""
@@ -134,18 +136,21 @@ class Buffer:
                     if not episode.trajectory.failure:
                         self._error_of(attempt, episode)
 
-    def next_drop(self, staleness: Mapping[int, int], now: float, seen_until: float) -> Drop | None:
+    def next_drop(
+        self, staleness: Mapping[int, int], now: float, seen_until: float, last_turn_at: float = -math.inf
+    ) -> Drop | None:
         """The next drop, if any: superseded, incomplete, failed, invalid or stale episodes, or a timed-out group.
 
         `staleness` maps each weight version to how many steps it is behind the trainer. Deadlines are judged at
-        `seen_until`: every record published before that time has been added.
+        `seen_until`: every record published before that time has been added. No group times out while episodes
+        take turns, as they last did at `last_turn_at`.
         """
         for (group, _), attempt in self._attempts.items():
             if drop := self._drop_for(group, attempt, staleness, seen_until):
                 return drop
         self._forget_closed_attempts()
         for group in self._missing(now):
-            if seen_until - self._needed_since[group] > self._config.group_timeout_s:
+            if seen_until - max(self._needed_since[group], last_turn_at) > self._config.group_timeout_s:
                 return Drop(group, [], "timeout", "no worker delivered it; is one running?", replace=True)
         return None
 
@@ -165,9 +170,10 @@ class Buffer:
         """The episodes of the oldest complete groups, or None to keep waiting. Call after `next_drop` returns None.
 
         Waits up to `straggler_wait_s` for a slow group, as taking the first groups to finish favours short episodes.
+        With `open_groups` it does not wait, since a slow group is trained whenever it arrives.
         """
         waited = [seen_until - self._needed_since[group] for group in self._missing(now)]
-        if any(waited_s < self._config.straggler_wait_s for waited_s in waited):
+        if not self._config.open_groups and any(waited_s < self._config.straggler_wait_s for waited_s in waited):
             return None
         complete = self._complete_groups()
         if len(complete) < self._config.batch_groups:
@@ -243,7 +249,8 @@ class Buffer:
             if error or not episode.versions <= staleness.keys():
                 return drop([episode.trajectory.id], "invalid", error or "it names a version that does not exist")
             age = max(map(staleness.__getitem__, episode.versions), default=0)
-            if age > self._config.max_staleness:
+            keeps_old_tokens = self._config.open_groups or episode.trajectory.attempt == DURABLE_ATTEMPT
+            if age > self._config.max_staleness and not keeps_old_tokens:
                 return drop(all_ids, "stale", f"{age} steps old; is the controller keeping up?")
         return None
 

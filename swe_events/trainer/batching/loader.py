@@ -14,11 +14,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import structlog
+from aiokafka import TopicPartition
 
 from swe_events.bus import Bus, Position, Reader, Record
 from swe_events.config import Config
 from swe_events.errors import RunError
-from swe_events.events import BatchChosen, Dropped
+from swe_events.events import BatchChosen, Dropped, TurnTaken
 from swe_events.events.training import EQUAL_REWARDS
 from swe_events.rl.length_penalty import LengthBudgets
 from swe_events.rl.schedule import step_settings
@@ -53,6 +54,8 @@ class TrajectoryReader:
         self._readers: dict[str, Reader] = {}
         self._rereaders: dict[str, Reader] = {}
         self._last_event_time = dict.fromkeys(TOPICS, 0.0)
+        self._turns = 0
+        self._turns_checked_at = self._last_turn_at = -math.inf
         self._skipped: defaultdict[int, list[Position]] = defaultdict(list)
         self._read_positions = defaultdict[tuple[str, int], deque[Position]](deque)
         for position in saved:
@@ -129,6 +132,17 @@ class TrajectoryReader:
             f"the log lost its tail: the trajectories, masks or routing of step {decision.step} are not all in "
             f"{self._bus.topic_name('*')}; restore the broker's data"
         )
+
+    async def last_turn_at(self) -> float:
+        """When the `turns` topic was last seen to have grown. It is looked at once a second."""
+        now = time.monotonic()
+        if now > self._turns_checked_at + _WAIT_S:
+            self._turns_checked_at = now
+            ends = await self._bus.end_offsets([TopicPartition(self._bus.topic_name(TurnTaken.topic), 0)])
+            if sum(ends.values()) > self._turns:
+                self._turns = sum(ends.values())
+                self._last_turn_at = now
+        return self._last_turn_at
 
     def release_unused(self) -> None:
         """Have the holders forget every record that has left the buffer."""
@@ -256,8 +270,9 @@ class BatchLoader:
         """Record and apply every drop that the buffer proposes, loading the groups that become due as a result."""
         staleness = self._decision_log.decisions.staleness(step)
         await self._reader.reread_skipped()
+        last_turn_at = -math.inf if seen_until == _NOT_CAUGHT_UP else await self._reader.last_turn_at()
         while True:
-            unusable = self._buffer.next_drop(staleness, time.monotonic(), seen_until)
+            unusable = self._buffer.next_drop(staleness, time.monotonic(), seen_until, last_turn_at)
             drop = unusable or self._next_equal_rewards_drop(step)
             if not drop:
                 return
@@ -303,7 +318,7 @@ class BatchLoader:
             groups=sorted({episode.trajectory.group for episode in batch}),
             trajectory_ids=[episode.trajectory.id for episode in batch],
             version=newest + 1 if publishes else None,
-            settings=step_settings(self._config, step, self._compute_dtype),
+            settings=step_settings(self._config, step, self._compute_dtype, staleness),
             shaping=self._budgets.shape(step, [episode.trajectory for episode in batch]),
         )
 

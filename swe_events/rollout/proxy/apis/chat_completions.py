@@ -7,10 +7,10 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, Field, field_validator
-from starlette.responses import JSONResponse, Response
+from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from starlette.responses import JSONResponse
 
-from swe_events.rollout.proxy.apis import ChatApi, ChatRequest
+from swe_events.rollout.proxy.apis import ChatApi, ChatRequest, Stream, server_event, text_of, unsupported
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal, Tool
 from swe_events.rollout.proxy.session import Reply
 
@@ -45,20 +45,11 @@ class _Call(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: Annotated[str | None, BeforeValidator(text_of)] = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _from_parts(cls, given: Any) -> Any:
-        if not isinstance(given, list):
-            return given
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in given):
-            raise ValueError("the model takes only text")
-        return "\n".join(part["text"] for part in given)
 
     def as_chat_message(self) -> ChatMessage:
         return ChatMessage(
@@ -122,11 +113,15 @@ def read_request(body: bytes) -> ChatRequest:
     request = CompletionRequest.model_validate_json(body)
     for name, harmless in _REFUSED_UNLESS.items():
         if request.option(name) not in (None, *harmless):
-            reason = "a request gets one reply, sampled freely so that it can be trained on"
-            raise Refusal(f"{name} is not supported, since {reason}; leave it out", "unsupported_parameter")
+            raise unsupported(name)
+    envelope = _envelope(request, "chat.completion.chunk")
+    # An empty chunk, as some clients' idle timers do not count a comment.
+    keep_alive = partial(server_event, envelope | {"choices": [{"index": 0, "delta": {}, "finish_reason": None}]})
+    chunks = partial(_completion_stream, request, envelope)
+    stream = Stream(b"", keep_alive, chunks, lambda refusal: server_event(error_body(refusal)))
     return ChatRequest(
         request.chat(),
-        partial(_respond, request),
+        stream if request.stream else lambda reply: JSONResponse(_completion(request, reply)),
         max_tokens=request.max_completion_tokens or request.max_tokens,
         stop=request.stop or [],
         sampling=request.model_extra or {},
@@ -141,21 +136,13 @@ def error_body(refusal: Refusal) -> dict[str, Any]:
 API = ChatApi(read_request, error_body)
 
 
-def _respond(request: CompletionRequest, reply: Reply) -> Response:
-    if request.stream:
-        return Response(b"".join(_completion_stream(request, reply)), media_type="text/event-stream")
-    return JSONResponse(_completion(request, reply))
-
-
 def _completion(request: CompletionRequest, reply: Reply) -> dict[str, Any]:
     """The reply as a `chat.completion` object."""
     choice = {"index": 0, "message": _message(reply.message), "logprobs": None, "finish_reason": _finish_reason(reply)}
     return _envelope(request, "chat.completion") | {"choices": [choice], "usage": _usage(reply)}
 
 
-def _completion_stream(request: CompletionRequest, reply: Reply) -> Iterator[bytes]:
-    """The reply as server-sent events. The reply is already fully sampled, so a stream never fails midway."""
-    envelope = _envelope(request, "chat.completion.chunk")
+def _completion_stream(request: CompletionRequest, envelope: dict[str, Any], reply: Reply) -> Iterator[bytes]:
     message = _message(reply.message)
     calls = message.pop("tool_calls", ())
     deltas = [{key: value} for key, value in message.items() if value]
@@ -166,7 +153,7 @@ def _completion_stream(request: CompletionRequest, reply: Reply) -> Iterator[byt
     if request.stream_options and request.stream_options.include_usage:
         chunks.append({"choices": [], "usage": _usage(reply)})
     for chunk in chunks:
-        yield b"data: " + orjson.dumps(envelope | chunk) + b"\n\n"
+        yield server_event(envelope | chunk)
     yield b"data: [DONE]\n\n"
 
 
