@@ -7,7 +7,7 @@ import itertools
 import json
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from swe_events.models.experts import expert_shape
@@ -18,6 +18,13 @@ START, END = "assistant\n", "<|im_end|>"
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+THEN = "Then:"
+CHATML_WITH_THEN = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.role == 'assistant' and '</tool_response>' in loop.previtem.content[-20:] %}Then:{% endif %}"
+    "{{ message.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if '</tool_response>' in messages[-1].content[-20:] %}Then:{% endif %}{% endif %}"
 )
 
 
@@ -35,16 +42,31 @@ def bash_call(command):
     return ['<tool_call>\n{"name": "bash", "arguments": {"command":', f" {json.dumps(command)}", "}}\n</tool_call>"]
 
 
+def tool_call(name, **arguments):
+    """As one phrase."""
+    return [f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"]
+
+
 def limits_of(learner):
     config, routed = learner.policy.model.config, learner.policy.routers.layers
     return ModelLimits(config.vocab_size, config.max_position_embeddings, expert_shape(config.to_dict()), routed)
 
 
-def make_talker(folder, replies, family="llama", context=8192):
-    """Each reply is a list of phrases. A phrase is followed by any that follows it in some reply."""
+def make_talker(folder, replies, family="llama", context=8192, after_tools=None, skims=False):
+    """Each reply is a list of phrases. A phrase is followed by any that follows it in some reply.
+
+    `after_tools` is the one reply to a tool's result. If it `skims`, it gets only the ends of a long message.
+    """
     torch.manual_seed(0)
     steps = {pair for reply in replies for pair in itertools.pairwise([START, *reply, END])}
+    steps |= set(itertools.pairwise([THEN, *after_tools, END]) if after_tools else ())
     tokenizer = byte_tokenizer(sorted({phrase for phrase, _ in steps}))
+    if after_tools:
+        tokenizer.chat_template = CHATML_WITH_THEN
+    if skims:
+        tokenizer.backend_tokenizer.normalizer = normalizers.Replace(
+            Regex(r"(?<=[\s\S]{200})[\s\S]+(?=[\s\S]{200})"), ""
+        )
     shape = SIZES | {"hidden_size": 128, "num_hidden_layers": 2, "eos_token_id": tokenizer.eos_token_id}
     shape |= MIXTURES[family] | {"num_experts_per_tok": 2} if family in MIXTURES else {}
     shape |= {"vocab_size": len(tokenizer), "max_position_embeddings": context, "tie_word_embeddings": False}

@@ -33,10 +33,12 @@ class Stalled(Exception):
 
 
 def write_tasks(path: Path) -> Path:
-    """No policy can pass them all, so the weights never come to rest."""
+    """No policy can pass them all, so the weights never come to rest. Every third task has three turns in a sandbox."""
     noise = random.Random(0)
     tests = ([{"call": "f(7)", "expect": noise.choice([7, 1, 3])}] for _ in range(300))
     tasks = ({"id": f"task-{n}", "prompt": prompt("f", "ab"), "tests": each} for n, each in enumerate(tests))
+    repository = {"files": {"f.py": "def f(x):\n    return x\n"}, "verifier": {"module": "f"}}
+    tasks = (task | {"repository": None if n % 3 else repository} for n, task in enumerate(tasks))
     path.write_text("".join(json.dumps(task | {"max_new_tokens": 4}) + "\n" for task in tasks))
     return path
 

@@ -1,8 +1,39 @@
 """The HTTP client for servers inside the cluster, such as engines, which are never reached through a proxy."""
 
+from collections import defaultdict
+
 import httpx
 
 from swe_events.service.admin_key import admin_key
+
+# Drop idle connections after 2 s. Servers close them after 5 s, which could break a request just being sent.
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
+
+
+class ManyConnections(httpx.AsyncBaseTransport):
+    """A transport for thousands of requests in flight, whose responses are read whole.
+
+    httpx's own pool looks at every connection for each request. Here each request takes an idle pool of one.
+    """
+
+    def __init__(self) -> None:
+        self._tls = httpx.create_ssl_context(trust_env=False)
+        self._idle: defaultdict[bytes, list[httpx.AsyncHTTPTransport]] = defaultdict(list)
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        idle = self._idle[request.url.netloc]
+        transport = idle.pop() if idle else httpx.AsyncHTTPTransport(self._tls, limits=_LIMITS, trust_env=False)
+        try:
+            response = await transport.handle_async_request(request)
+            await response.aread()
+            return response
+        finally:
+            idle.append(transport)
+
+    async def aclose(self) -> None:
+        for idle in self._idle.values():
+            for transport in idle:
+                await transport.aclose()
 
 
 def cluster_client(
@@ -15,8 +46,7 @@ def cluster_client(
     return httpx.AsyncClient(
         headers=headers,
         timeout=httpx.Timeout(timeout_s, connect=5),
-        # Drop idle connections after 2 s. Servers close them after 5 s, which could break a request just being sent.
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=2),
+        limits=_LIMITS,
         transport=transport,
         trust_env=False,
     )

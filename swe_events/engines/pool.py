@@ -26,7 +26,7 @@ from swe_events.engines.client import EngineClient
 from swe_events.engines.discovery import Discovery
 from swe_events.engines.errors import ContextOverflow, EngineRefused, EngineUnavailable, UnpublishedWeights
 from swe_events.engines.generation import UNFINISHED, Generation, GenerationRequest, PartialRollout
-from swe_events.engines.http import cluster_client
+from swe_events.engines.http import ManyConnections, cluster_client
 from swe_events.engines.interface import Sampler
 from swe_events.errors import RunError
 from swe_events.events import Sampling
@@ -303,7 +303,7 @@ async def open_engine_pool(
     tokenizer = await anyio.to_thread.run_sync(load_tokenizer)
     experts = expert_shape(read_config(model_folder))
     async with (
-        cluster_client(config.engine.timeout_s, admin=False, transport=transport) as http,
+        cluster_client(config.engine.timeout_s, admin=False, transport=transport or ManyConnections()) as http,
         anyio.create_task_group() as background,
     ):
 

@@ -77,6 +77,9 @@ class DurableGroup:
     async def _run(self, index: int, run_episode: RunEpisode) -> None:
         folder = f"{self._folder}/turns/{index}"
         entries, earlier = await anyio.to_thread.run_sync(self._take_over, folder)
+        if self._result_key(index) in await self._finished():  # The earlier worker has just finished it.
+            await anyio.to_thread.run_sync(self._delete, folder)
+            return
         turns = len(earlier)
         if earlier:
             log.info("going on with an episode", group=self._assignment.group, index=index, turns=turns)

@@ -15,9 +15,10 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from swe_events.config import load_config
+from swe_events.config.changes import training_settings
 from swe_events.errors import RunError, root_cause
 from swe_events.evaluation.single_episode import describe_episode
-from swe_events.events import Sampling, wire
+from swe_events.events import Sampling, VersionSpan, wire
 from swe_events.events.episodes import ToolCall
 from swe_events.events.repository import Repository, Verifier
 from swe_events.events.task import Task
@@ -64,10 +65,10 @@ async def rollout(config, model, task=BUG, size=8, max_new_tokens=8):
 
 
 def commands(trajectory):
-    return [json.loads(call.arguments)["command"] for turn in trajectory.turns for call in turn.tool_calls]
+    return [next(iter(json.loads(call.arguments).values())) for turn in trajectory.turns for call in turn.tool_calls]
 
 
-def assert_trains_with_a_ratio_of_one(model, events):
+def assert_trains_with_a_ratio_of_one(model, events, within=1e-4):
     episodes = join(events)
     assert [each.trajectory.reward for each in episodes] == [FIX in commands(each.trajectory) for each in episodes]
     assert any(commands(each.trajectory) for each in episodes)
@@ -77,7 +78,7 @@ def assert_trains_with_a_ratio_of_one(model, events):
     mixed = [each.model_copy(update={"reward": each.index % 2}) for each in events]
     metrics, _ = learner.step(join(mixed), STEP_SETTINGS, {0: 0})
     print(f"largest log-ratio {metrics.max_log_ratio:.1e}")
-    assert metrics.max_log_ratio < 1e-4 and metrics.grad_norm > 0
+    assert metrics.max_log_ratio < within and metrics.grad_norm > 0
     return [each.trajectory for each in episodes]
 
 
@@ -164,6 +165,32 @@ async def test_broken_sandbox_is_a_failure_and_no_reward(make_config, talker, mo
 async def test_official_client_with_streaming_and_tools_is_trained_with_a_ratio_of_one(talker):
     events = await rollout(load_config(EXAMPLES / "own-harness/config.toml", ["model.device=cpu"]), talker, size=3)
     assert {len(each.segments) for each in assert_trains_with_a_ratio_of_one(talker, events)} == {1}
+
+
+@pytest.mark.parametrize("streams", ["whole", "stream"])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+async def test_official_sdks_train_through_each_api_with_a_ratio_of_one(make_config, tmp_path, api, streams):
+    model = make_talker(tmp_path / "model", [bash_call(FIX), bash_call("ls")], after_tools=["Done."])
+    command = [sys.executable, str(Path(__file__).parents[1] / "sdk_clients.py"), api, streams]
+    events = await rollout(make_config(f"agent.command={json.dumps(command)}"), model, size=2)
+    for each in assert_trains_with_a_ratio_of_one(model, events, within=1e-5):
+        assert (len(each.segments), [turn.content for turn in each.turns]) == (1, ["", "Done."])
+
+
+async def test_groups_are_shared_among_harnesses_by_weight(make_config, tmp_path, talker):
+    (script := tmp_path / "harness.py").write_text(
+        ASK + "assert os.environ['WHERE'] == os.environ['OPENAI_BASE_URL']\nask()"
+    )
+    command = json.dumps([sys.executable, str(script)])
+    own = f"{{name = 'own', weight = 3, command = {command}, env = ['WHERE={{base_url}}']}}"
+    config = make_config(f"agent.harnesses=[{{name = 'built-in'}}, {own}]", "agent.max_turns=1")
+    assert training_settings(config)["agent.harnesses"][1]["env"] == []
+    async with agent_with_own_engine(config, talker, 0) as agent:
+        names = [agent.for_task(BUG, group).name for group in range(1000)]
+        assert 700 < names.count("own") < 800
+        for name in ("own", "built-in"):
+            events = await agent.attempt(assignment(names.index(name), task=BUG))
+            assert {(each.trajectory.harness, each.trajectory.failure) for each in join(events)} == {(name, None)}
 
 
 async def test_unmodified_mini_swe_agent_is_trained_with_a_ratio_of_one(tmp_path, monkeypatch):
@@ -257,3 +284,25 @@ async def test_agent_that_cannot_work_is_refused_with_the_cause(make_config, tal
     with pytest.raises(ExceptionGroup) as raised:
         await rollout(make_config(*settings), talker, size=1)
     assert isinstance(cause := root_cause(raised.value), RunError) and complaint in str(cause)
+
+
+async def test_stale_tokens_have_no_gradient_and_the_rest_of_their_episode_has_its_own(make_config, talker):
+    def aged(episode, is_old):
+        """Its first turn is from version 0, and the others from version 1. With `is_old`, the other way round."""
+        [segment] = episode.trajectory.segments
+        first = episode.trajectory.turns[0].sampled_tokens
+        spans = [VersionSpan(version=is_old, start=0, end=first)]
+        spans.append(VersionSpan(version=not is_old, start=first, end=len(segment.log_probs)))
+        changed = {"segments": [segment.model_copy(update={"versions": spans})]}
+        return type(episode)(episode.trajectory.model_copy(update=changed), episode.keep_sets)
+
+    def gradient(is_old, oldest_version):
+        learner = load_learner(talker)
+        settings = STEP_SETTINGS.model_copy(update={"max_grad_norm": 1e9, "oldest_version": oldest_version})
+        metrics, _ = learner.step([aged(each, is_old) for each in episodes], settings, {0: 3, 1: 0})
+        return torch.cat([each.flatten() for each in first_gradients(learner).values()]), metrics.stale_share
+
+    episodes = join(await rollout(make_config("agent.max_turns=3"), talker))
+    (whole, _), (later, first_share), (first, later_share) = gradient(0, 0), gradient(0, 1), gradient(1, 1)
+    assert (first + later - whole).norm() < 1e-4 * whole.norm() < min(first.norm(), later.norm())
+    assert first_share + later_share == pytest.approx(1)

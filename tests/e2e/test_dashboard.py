@@ -55,6 +55,7 @@ def test_live_run_is_followed_from_a_curve_to_a_token_and_markup_stays_text(run,
         expect(page.locator("#progress")).not_to_have_text(shown)
         expect(page.locator("#clusters")).to_contain_text("local")
         expect(page.locator("#ledger")).to_contain_text("Trained")
+        expect(page.locator("#live")).to_contain_text("<b>train</b>")
 
         page.locator("#reward svg").click(position={"x": 10, "y": 50})
         expect(page.locator("#step h2")).to_have_text("Step 1")

@@ -1,7 +1,5 @@
 """What every chat API of the proxy must do."""
 
-import pkgutil
-
 import httpx
 import pytest
 
@@ -14,6 +12,8 @@ pytestmark = pytest.mark.anyio
 
 REPLY_MESSAGE = {
     "chat/completions": lambda body: body["choices"][0]["message"],
+    "responses": lambda body: {"role": "assistant", "content": body["output"][0]["content"][0]["text"]},
+    "messages": lambda body: {"role": "assistant", "content": body["content"][0]["text"]},
     "api/chat": lambda body: body["message"],
 }
 """Where each API's response holds the message that a client sends back in its next request."""
@@ -30,13 +30,14 @@ def path(request, monkeypatch):
 @pytest.fixture
 async def episode(path, templates):
     session, engine_pool = scripted_session(templates("chatml")[0], ["First.", "Second."])
-    api = pkgutil.resolve_name(CHAT_APIS[path])
     async with open_proxy("127.0.0.1") as proxy, httpx.AsyncClient(trust_env=False) as http:
         with proxy.serving(session) as endpoint:
 
             async def post(body, key=endpoint.key):
                 url = f"{endpoint.base_url(proxy.origin)}/{path}"
-                return await http.post(url, json=body, headers={api.key_header: api.key_prefix + key})
+                if path == "responses" and "messages" in body:
+                    body = {"input": body["messages"]}
+                return await http.post(url, json=body, headers={"authorization": f"Bearer {key}"})
 
             yield post, session, engine_pool
 

@@ -9,7 +9,9 @@ from swe_events.bus import Position, Record
 from swe_events.config import load_config
 from swe_events.config.settings import TrainerConfig
 from swe_events.events import BatchChosen, Dropped, Step, TrainerStarted, Trajectory
+from swe_events.events.episodes import DURABLE_ATTEMPT
 from swe_events.models.experts import ExpertShape
+from swe_events.rl.schedule import step_settings
 from swe_events.run_state.ledger import Decisions, Ledger, groups_to_release
 from swe_events.trainer.batching.buffer import Buffer
 from swe_events.trainer.batching.holders import Holders
@@ -204,3 +206,36 @@ def test_window_follows_published_weights_and_replaces_dropped_groups():
     assert groups_to_release(config, decisions, published_step=1) == 6
     decisions.add(drop(2))
     assert groups_to_release(config, decisions, published_step=1) == groups_to_release(config, decisions, 3) == 7
+
+
+def test_long_episode_is_kept_past_the_staleness_bound_and_a_single_turn_is_not():
+    events = [*group_events(0, attempt=DURABLE_ATTEMPT), *group_events(1)]
+    drops, trained = drain(buffer_with(events), staleness={0: 9})
+    assert [(drop.group, drop.reason) for drop in drops] == [(1, "stale")]
+    assert {each.trajectory.group for each in trained} == {0}
+
+
+def test_no_group_times_out_while_episodes_take_turns():
+    buffer = buffer_with([])
+    assert buffer.next_drop(FRESH, 0, 0) is None
+    assert buffer.next_drop(FRESH, 30_000, 30_000, last_turn_at=29_000) is None
+    assert buffer.next_drop(FRESH, 33_000, 33_000, last_turn_at=29_000).reason == "timeout"
+
+
+def test_open_groups_are_released_by_capacity_and_trained_as_they_finish():
+    buffer = buffer_with(group_events(70), open_groups=100)
+    assert buffer.is_due(70) and {each.trajectory.group for each in buffer.next_batch(0, 0)} == {70}
+    released = [
+        groups_to_release(load_config(None, ["trainer.open_groups=100", f"steps={steps}"]), Decisions(), 0)
+        for steps in (60, 5)
+    ]
+    assert released == [100, 40]
+
+
+@pytest.mark.parametrize(
+    ("settings", "oldest"),
+    [([], 3), (["trainer.open_groups=99"], 0), (["trainer.open_groups=99", "trainer.stale_tokens=mask"], 3)],
+)
+def test_step_records_the_oldest_version_that_has_a_loss(settings, oldest):
+    staleness = {version: 5 - version for version in range(6)}
+    assert step_settings(load_config(None, settings), 6, staleness=staleness).oldest_version == oldest

@@ -58,6 +58,7 @@ class Compactions:
 
     def __init__(self) -> None:
         self._replacements: dict[int, list[ChatMessage]] = {}
+        self._first_request: list[ChatMessage] | None = None
 
     def view(self, chat: Chat) -> View:
         """Replace the longest prefix of `chat` that has been compacted."""
@@ -65,6 +66,10 @@ class Compactions:
         keys = _prefix_keys(messages)
         covered = max((count for count, key in enumerate(keys) if key in self._replacements), default=0)
         opening = list(takewhile(lambda message: message.role != "assistant", messages))
+        # Qwen Code puts a made-up reply before the task.
+        first = self._first_request = self._first_request or messages
+        if sum(message.role == "assistant" for message in first) == 1 and messages[: len(first)] == first:
+            opening = first
         return View(
             replace(chat, messages=self._replacements.get(keys[covered], []) + messages[covered:]),
             opening,

@@ -53,6 +53,23 @@ until (while read -r request; do eval "$request"; done; exit 0); do :; done
 """
 
 
+class _Polls:
+    """Spaces out the polls of all sandboxes' processes, so that they take a twentieth of a core however many run."""
+
+    cost_s = 0.001
+    """A moving average of what one takes."""
+    _next_at = 0.0
+
+    async def wait_for_turn(self) -> None:
+        now = time.monotonic()
+        turn_at = max(now, self._next_at)
+        self._next_at = turn_at + 20 * self.cost_s
+        await anyio.sleep(turn_at - now)
+
+
+_polls = _Polls()
+
+
 class LocalRuntime(ShellRuntime):
     """A `Runtime` on this machine. A subclass says how to start the sandbox."""
 
@@ -230,10 +247,13 @@ class LocalRuntime(ShellRuntime):
             with anyio.move_on_after(_IDLE_WATCH_INTERVAL_S if self._has_processes else None):
                 await self._command_began.wait()
             await anyio.sleep(_WATCH_INTERVAL_S)
+            await _polls.wait_for_turn()
             if not self._commands:
                 self._command_began.clear()
             pid = pid or await self.root_pid()
+            started_s = time.thread_time()
             usage = process_usage(pid, config.workspace_processes)
+            _polls.cost_s += 0.1 * (time.thread_time() - started_s - _polls.cost_s)
             self._has_processes = usage.threads > self.own_processes
             # Background processes must leave room for the next command.
             if usage.threads > config.workspace_processes - (0 if self._commands else _PROCESSES_OF_A_REQUEST):
