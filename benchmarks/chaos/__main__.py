@@ -56,6 +56,7 @@ async def torment(stage: Stage, dice: random.Random, count: int, only: list[str]
 async def main(given: argparse.Namespace) -> bool:
     disk, dealt, started, passed = given.folder / "disk", Counter[str](), time.monotonic(), True
     model, tasks = make_model(given.folder / "model"), write_tasks(given.folder / "tasks.jsonl")
+    (model / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
     environment = {"OMP_NUM_THREADS": "1"}
     if given.without_deduplication:
         (given.folder / "sitecustomize.py").write_text(_NO_DEDUPLICATION)

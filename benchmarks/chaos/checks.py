@@ -28,6 +28,10 @@ async def violations(stage: Stage, steps: int) -> AsyncIterator[str]:
         yield "the ledger does not balance"
     trained = Counter(name for _, names in batches for name in names)
     attempts = {(produced[name].group, produced[name].attempt) for name in trained}
+    turns = Counter(len(produced[name].turns) for name in trained)
+    print(f"  Trained episodes by their turns: {dict(turns)}")
+    if not turns[3] or not turns.keys() <= {0, 3}:
+        yield "no episode of three turns was trained, or one lost or repeated a turn"
     if max(trained.values()) > 1 or not len(attempts) == len(dict(attempts)) == GROUPS * steps:
         yield "a trajectory or a group was trained twice"
     async with connect_engines(stage.engine_urls, 60, admin=True) as engines:

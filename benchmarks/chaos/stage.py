@@ -20,7 +20,9 @@ from tests.tiny import prompt
 ROLES = ("broker", "trainer", "feeder", "rollout", "controller", "engine-0", "engine-1", "second-worker")
 GROUPS, GROUP_SIZE = 2, 4
 _PATIENCE_S = 240
+_HARNESS = json.dumps(["python", "-S", str(Path(__file__).with_name("harness.py")), "{prompt}"])
 _SETTINGS = [
+    f'agent.harnesses=[{{name = "one turn", weight = 2}}, {{name = "three turns", command = {_HARNESS}}}]',
     *(f"trainer.batch_groups={GROUPS}", f"sampling.group_size={GROUP_SIZE}", "eval.samples=0", "model.device=cpu"),
     *("trainer.learning_rate=3e-5", "trainer.threads=1", "trainer.checkpoint_every_s=20", "trainer.buffer_batches=2"),
     *("trainer.incomplete_timeout_s=10", "trainer.straggler_wait_s=5", "weights.snapshot_every=20"),
@@ -33,12 +35,10 @@ class Stalled(Exception):
 
 
 def write_tasks(path: Path) -> Path:
-    """No policy can pass them all, so the weights never come to rest. Every third task has three turns in a sandbox."""
+    """No policy can pass them all, so the weights never come to rest."""
     noise = random.Random(0)
     tests = ([{"call": "f(7)", "expect": noise.choice([7, 1, 3])}] for _ in range(300))
     tasks = ({"id": f"task-{n}", "prompt": prompt("f", "ab"), "tests": each} for n, each in enumerate(tests))
-    repository = {"files": {"f.py": "def f(x):\n    return x\n"}, "verifier": {"module": "f"}}
-    tasks = (task | {"repository": None if n % 3 else repository} for n, task in enumerate(tasks))
     path.write_text("".join(json.dumps(task | {"max_new_tokens": 4}) + "\n" for task in tasks))
     return path
 

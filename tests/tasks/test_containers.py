@@ -165,6 +165,15 @@ async def test_harbor_users_variables_entrypoint_and_health_check_are_honoured(i
     )
 
 
+async def test_file_acls_that_the_agent_sets_are_there_for_the_tests(image, tmp_path):
+    acl = "0200000001000600ffffffff02000400e803000004000400ffffffff10000400ffffffff20000400ffffffff"
+    call = "python -c \"import os; os.{}xattr('/etc/hostid', 'system.posix_acl_access'{})\""
+    files = {"solution/solve.sh": "touch /etc/hostid; " + call.format("set", f", bytes.fromhex('{acl}')")}
+    files["tests/test.sh"] = passes_if(call.format("get", ""))
+    task = harbor(tmp_path, image, **files)
+    assert await rewards(task, "", task.solution) == [0, 1]
+
+
 async def test_server_that_the_agent_leaves_running_is_there_for_the_tests(image, tmp_path):
     task = harbor(tmp_path, image, **{"tests/test.sh": passes_if("echo > /dev/tcp/127.0.0.1/8080")})
     async with open_workspace(task, CONFIG) as workspace:

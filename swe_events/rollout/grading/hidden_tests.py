@@ -55,16 +55,17 @@ async def run_hidden_tests(task: Task, config: Config, changes: Changes) -> Scor
 
 
 async def run_tests_on_container(workspace: Workspace) -> Score:
-    """Run the hidden tests on a saved image of an agent's container.
+    """Run the hidden tests in an agent's container, as Harbor does.
 
-    An image holds no processes. So if the agent left some, such as a server, the tests run in the container itself,
-    unless they need a network that it lacks.
+    A container's network cannot be changed, so tests that get another than the agent's run on a saved image. That
+    loses processes and file ACLs, so a container with a server stays in use if it has all the network they need.
     """
     if (await workspace.run_script("true", 60)).exit_code:
         return Score.zero("left a container in which no command runs")
     needs_network = workspace.repository.verifier.network and workspace.config.sandbox.grading_network
-    keeps_processes = (workspace.access.network or not needs_network) and await workspace.runtime.has_processes()
-    image = None if keeps_processes else await workspace.runtime.save_image()
+    has_network = workspace.access.network
+    in_place = has_network == needs_network or (has_network and await workspace.runtime.has_processes())
+    image = None if in_place else await workspace.runtime.save_image()
     try:
         if image is None:
             return await _run_tests(workspace)

@@ -28,6 +28,8 @@ ENVIRONMENT = {
     **{key: value for key, value in GIT_ENVIRONMENT.items() if key.endswith(("_NAME", "_EMAIL"))},
 }
 """Variables for every command, unless the image sets them, or is used as it is."""
+_WITHOUT_NETWORK = {"PIP_RETRIES": "0"}
+"""Most SWE-bench scripts run pip, which would try for half a minute."""
 _START_TIMEOUT_S = 120
 _OWN_SCRIPT_TIMEOUT_S = 900
 _MAX_OWN_OUTPUT_BYTES = 2 * MAX_CHANGED_BYTES
@@ -71,6 +73,8 @@ class ShellRuntime(SandboxFiles):
 
     async def exec(self, command: Command) -> CommandResult:
         ours = {} if self.spec.is_in_image else ENVIRONMENT
+        if not self.spec.access.network:
+            ours = ours | _WITHOUT_NETWORK
         defaults = "".join(f'[ "${{{key}-}}" ] || export {key}={value}\n' for key, value in ours.items())
         enter = f'export IMAGE_WORKDIR="$PWD"; cd {shlex.quote(self.spec.workdir)}\n'
         process = SandboxProcess(
