@@ -88,4 +88,5 @@ def import_image(folder):
 
 def leftovers():
     """The containers, and the images saved from them, that Podman has now."""
-    return podman("ps", "--all", "--quiet").split() + podman("images", "--quiet", "*swe-events-saved*").split()
+    containers = podman("ps", "--all", "--format={{.Names}}").split()
+    return containers + podman("images", "--quiet", "*swe-events-saved*").split()

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -29,21 +28,29 @@ def test_agent_trains_through_podman_and_a_killed_worker_leaves_nothing(image, s
     settings += ["trainer.batch_groups=1", "eval.samples=0", "sandbox.containers=podman", "monitor.with_run=false"]
     options = ["--model", model, "--tasks", write_tasks(tmp_path / "tasks.json", image=image), "--steps", STEPS]
     run = start("run", *options, "--dir", tmp_path / "run", *(f"--set={setting}" for setting in settings))
-    wait_until(lambda: child(run, "rollout") and leftovers(), 300, ignoring=(psutil.Error, StopIteration))
+    wait_until(lambda: stopped_with_a_container(child(run, "rollout")), 300, ignoring=(psutil.Error, StopIteration))
     worker = child(run, "rollout")
-    worker.suspend()
     abandoned = workspaces_of(worker)
     worker.send_signal(signal.SIGKILL)
+    wait_until(lambda: not any(folder.exists() or folder.name in leftovers() for folder in abandoned))
+    assert run.poll() is None
     read_to_step(run, STEPS)
-    assert run.wait(120) == 0
-    assert abandoned and not any(folder.exists() for folder in abandoned) and leftovers() == []
+    assert run.wait(120) == 0 and leftovers() == []
     assert_trained_once(tmp_path / "run", STEPS, batch=4)
+
+
+def stopped_with_a_container(worker):
+    worker.suspend()
+    if any(folder.name in leftovers() for folder in workspaces_of(worker)):
+        return True
+    worker.resume()
+    return False
 
 
 def workspaces_of(worker):
     """The folders that it has locked."""
     opened = [descriptor.resolve() for descriptor in Path(f"/proc/{worker.pid}/fd").iterdir()]
-    return [path for path in opened if path.parent == Path(tempfile.gettempdir()) and "workspace" in path.name]
+    return [path for path in opened if path.name.startswith("swe-events-workspace-")]
 
 
 def test_run_refuses_to_start_if_no_reference_passes(tiny_model, tmp_path):

@@ -174,6 +174,18 @@ async def test_file_acls_that_the_agent_sets_are_there_for_the_tests(image, tmp_
     assert await rewards(task, "", task.solution) == [0, 1]
 
 
+async def test_image_may_have_files_that_only_root_can_read(image, tmp_path):
+    dockerfile = "RUN mkdir -p /app/shut && touch /app/a /app/shut/b && chmod 311 /app/a && chmod 0 /app/shut"
+    files = {"solution/solve.sh": "chmod 755 a", "tests/test.sh": passes_if("[ $(stat -c %a a) = 755 ]")}
+    task = harbor(tmp_path, image, dockerfile=dockerfile, **files)
+    assert await rewards(task, "", task.solution) == [0, 1]
+
+
+async def test_trying_a_network_that_the_task_asks_for_and_the_run_denies_is_no_cheating(image, tmp_path):
+    task = harbor(tmp_path, image, **{"tests/test.sh": passes_if("true")})
+    assert await rewards(task, "pip install left-pad; true") == [1]
+
+
 async def test_server_that_the_agent_leaves_running_is_there_for_the_tests(image, tmp_path):
     task = harbor(tmp_path, image, **{"tests/test.sh": passes_if("echo > /dev/tcp/127.0.0.1/8080")})
     async with open_workspace(task, CONFIG) as workspace:

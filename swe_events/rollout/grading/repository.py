@@ -68,7 +68,7 @@ class SharedScores:
 async def find_violation(workspace: Workspace, changes: Changes, reported_commands: Sequence[str]) -> Verdict | None:
     """A failing verdict if the episode's commands or changes break a cheating rule, and otherwise None."""
     task = workspace.task
-    allowed = {"network": workspace.access.network, "git-history": workspace.repository.in_image}
+    allowed = {"network": workspace.repository.network, "git-history": workspace.repository.in_image}
     rules = load_rules(workspace.config.tasks.rules).without(*filter(allowed.get, allowed))
     # Remove duplicates: the built-in agent's commands are in both lists.
     commands = dict.fromkeys([*workspace.commands, *reported_commands])

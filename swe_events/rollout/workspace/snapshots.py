@@ -51,6 +51,7 @@ def snapshot_of(repository: Repository | None, config: Config) -> RepoSnapshot:
             shutil.copytree(unpacked, folder, symlinks=True, copy_function=os.link, dirs_exist_ok=True)
         elif image:
             images.copy_out(image, repository.workdir, folder)
+            call(["chmod", "-R", "u+rwX", folder])  # The image may have files that only root can read.
         for parent, folders, files in os.walk(folder):
             if ".git" in folders + files:
                 remove_tree(Path(parent, ".git"))
