@@ -78,11 +78,20 @@ class _Comparison:
             if (after := new.get("properties", {}).get(name)) is None:
                 yield f"{place}.{name}: was removed"
                 continue
-            if "default" in before and "default" in after and before["default"] != after["default"]:
+            if "default" in before and "default" in after and not self._has_same_default(before, after):
                 yield f"{place}.{name}: its default changed, and with it the meaning of records that lack it"
             yield from self.changes(before, after, f"{place}.{name}")
         if "additionalProperties" in new:
             yield from self.changes(old.get("additionalProperties", True), new["additionalProperties"], f"{place}.*")
+
+    def _has_same_default(self, before: Schema, after: Schema) -> bool:
+        """An object may have gained fields, each with its own default."""
+        old, new = before["default"], after["default"]
+        if not isinstance(old, dict):
+            return bool(old == new)
+        fields = _alternatives(after, self._new_root)[0].get("properties", {})
+        defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+        return isinstance(new, dict) and defaults | old == defaults | new
 
 
 def _alternatives(schema: Schema | bool, root: Schema) -> list[Schema]:

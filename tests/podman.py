@@ -18,6 +18,7 @@ from swe_events.tasks.sandbox.pool import PYTHON
 IMAGE = "localhost/swe-events-test:1"
 PROGRAMS = """sh bash cat chmod chown cmp cp date env find git grep head id ln ls mkdir mkfifo mv patch readlink rm
 sed seq setsid sleep sort stat tail tar tee timeout touch tr wc xargs yes""".split()  # noqa: SIM905
+HARNESSES_LIBRARIES = ["libdl.so.2", "libgcc_s.so.1", "libpthread.so.0", "librt.so.1", "libstdc++.so.6", "libutil.so.1"]
 PACKAGES = ["pytest", "pluggy", "iniconfig", "packaging", "pygments"]
 # crun fails where cgroups are in hybrid mode, and a machine without a user session has no systemd to ask.
 _SETTINGS = {
@@ -58,6 +59,8 @@ def import_image(folder):
     library = Path(sysconfig.get_path("stdlib"))
     extensions = library.glob("lib-dynload/*.so")
     linked = subprocess.run(["ldd", *programs, PYTHON, *extensions], capture_output=True, text=True).stdout
+    libc = Path(re.search(r"(/\S+/libc\.so\.6) ", linked)[1])
+    linked += "".join(f" {libc.with_name(name)} (0x" for name in HARNESSES_LIBRARIES)
     own = folder / "own"
     for path, text in {"etc/passwd": "root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/tmp:/bin/sh\n"}.items():
         (own / path).parent.mkdir(parents=True)

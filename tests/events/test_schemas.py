@@ -79,6 +79,12 @@ def test_fields_may_only_be_added_with_defaults(after, expected):
     assert changes({"a": int, "b": (int, 1)}, after) == [f"topic.parts[].{each}" for each in expected]
 
 
+@pytest.mark.parametrize(("given", "breaks"), [({}, False), ({"a": 2}, True), ({"b": 2}, True)])
+def test_default_object_may_gain_fields_that_have_their_own_defaults(given, breaks):
+    old, new = create_model("Inner", a=(int, 1)), create_model("Inner", a=(int, 1), b=(int, 1))
+    assert bool(changes({"inner": (old, old())}, {"inner": (new, new(**given))})) == breaks
+
+
 def test_removing_a_format_a_kind_of_decision_or_its_field_is_caught():
     old, new = json_schemas(), json_schemas()
     del new["steps"], new["decisions"]["$defs"]["Dropped"]["properties"]["detail"]

@@ -14,20 +14,24 @@ pytestmark = [
     pytest.mark.skipif("SWE_EVENTS_TEST_HARNESSES" not in os.environ, reason="run tests/harnesses/run"),
 ]
 
-REPLIES = {
-    "harnesses/codex": (tool_call("exec_command", cmd=FIX), ["Done."]),
-    "harnesses/opencode": (tool_call("bash", command=FIX, description="Fix"), ["Done."]),
-    "harnesses/qwen-code": (tool_call("run_shell_command", command=FIX, is_background=False), ["Done."]),
-    "harnesses/openhands": (tool_call("terminal", command=FIX, security_risk="LOW"), ["Done."]),
-    "mini-swe-agent/config": (tool_call("bash", command=FIX), tool_call("bash", command=SUBMIT)),
+TOOLS = {
+    "harnesses/codex": ("exec_command", "cmd", {}),
+    "harnesses/opencode": ("bash", "command", {"description": "Fix"}),
+    "harnesses/qwen-code": ("run_shell_command", "command", {"is_background": False}),
+    "harnesses/openhands": ("terminal", "command", {"security_risk": "LOW"}),
+    "mini-swe-agent/config": ("bash", "command", {}),
 }
+"""Each harness's shell tool, its parameter for the command, and its other arguments."""
 
 
 @pytest.mark.parametrize("sandbox", ["bubblewrap", pytest.param("podman", marks=pytest.mark.podman)])
-@pytest.mark.parametrize("name", REPLIES)
+@pytest.mark.parametrize("name", TOOLS)
 async def test_harness_edits_a_repository_and_its_episode_is_trained(tmp_path, request, name, sandbox):
-    edit, ending = REPLIES[name]
-    model = make_talker(tmp_path / "model", [edit], after_tools=ending, skims=True)
+    tool, parameter, others = TOOLS[name]
+    [edit] = tool_call(tool, **{parameter: FIX}, **others)
+    edits = [[edit.replace(": ", ":" + " " * spaces, 1)] for spaces in range(30)]  # One choice would have no gradient.
+    ending = tool_call("bash", command=SUBMIT) if name.startswith("mini") else ["Done."]
+    model = make_talker(tmp_path / "model", edits, after_tools=ending, skims=True)
     image = request.getfixturevalue("image") if sandbox == "podman" else None
     task = BUG.model_copy(update={"repository": BUG.repository.model_copy(update={"image": image})})
     config = load_config(EXAMPLES / f"{name}.toml", ["model.device=cpu", "agent.max_turns=4", "agent.timeout_s=200"])

@@ -7,7 +7,7 @@ import anyio
 import anyio.to_thread
 import pytest
 
-from swe_events.bus import join_run, watch_run
+from swe_events.bus import join_run, topics, watch_run
 from swe_events.bus.work_queue import tasks_lag
 from swe_events.config import load_config
 from swe_events.config.loading import with_settings
@@ -44,6 +44,21 @@ async def whole_log(config):
 def members(path):
     with zipfile.ZipFile(path) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
+
+
+async def test_run_of_a_release_without_the_turns_topic_is_read_and_archived(make_kafka_config, tmp_path):
+    config = make_kafka_config()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(topics, "TOPICS", [topic for topic in wire.TOPICS if topic != "turns"])
+        async with join_run(config, "test") as bus:
+            await bus.publish(*group_events(0, run_id=bus.run_id))
+    async with watch_run(config) as bus:
+        assert await bus.history("turns") == [] and (await read_status(bus))["ledger"]["produced"]
+    assert not any(topic.endswith(".turns") for topic, *_ in await whole_log(config))
+    path = saved(config, tmp_path)
+    for command in (["tail", path, "turns", "--from-start"], ["archive", path, "-o", tmp_path / "run.zip"]):
+        await anyio.to_thread.run_sync(cli, *command)
+    assert members(tmp_path / "run.zip")["log/trajectories"]
 
 
 async def test_run_on_s3_replays_from_its_archive_alone(make_kafka_config, on_s3, tiny_model, tiny_tasks, tmp_path):
