@@ -101,19 +101,22 @@ async def _signal(stage: Stage, role: str, number: int) -> psutil.Process:
 
 
 async def _latest(stage: Stage, count: int) -> list[Raw]:
-    config, records = config_of(stage.folder.path), []
-    async with kafka_client(AIOKafkaConsumer, config.kafka, fetch_max_wait_ms=10) as consumer:
-        for topic in _USED:
-            consumer.assign([partition := TopicPartition(f"{config.name}.{topic}", 0)])
-            with broker_deadline(config.kafka):
-                while True:
-                    with suppress(KafkaError):
-                        consumer.seek(partition, max(0, (await consumer.end_offsets([partition]))[partition] - count))
-                        fetched = (await consumer.getmany(timeout_ms=1000, max_records=count)).get(partition, [])
-                        records += [(topic, each.value, list(each.headers)) for each in fetched]
-                        break
-                    await anyio.sleep(0.2)
-    return records
+    """Each try has a new client, so that it does not matter what a broker's restart did to the last one."""
+    config = config_of(stage.folder.path)
+    with broker_deadline(config.kafka):
+        while True:
+            with suppress(KafkaError), anyio.move_on_after(20):
+                async with kafka_client(AIOKafkaConsumer, config.kafka, fetch_max_wait_ms=10) as consumer:
+                    return [record for topic in _USED for record in await _end_of(consumer, config.name, topic, count)]
+            await anyio.sleep(0.2)
+
+
+async def _end_of(consumer: AIOKafkaConsumer, run_name: str, topic: str, count: int) -> list[Raw]:
+    partition = TopicPartition(f"{run_name}.{topic}", 0)
+    consumer.assign([partition])
+    consumer.seek(partition, max(0, (await consumer.end_offsets([partition]))[partition] - count))
+    fetched = (await consumer.getmany(timeout_ms=1000, max_records=count)).get(partition, [])
+    return [(topic, each.value, list(each.headers)) for each in fetched]
 
 
 async def _send(stage: Stage, records: list[Raw]) -> None:
