@@ -88,7 +88,9 @@ def test_api_server_takes_a_workspaces_pod_in_its_namespace(api):
     namespace, *others = yaml.safe_load_all((INFRA / "kubernetes" / "workspace-pods.yaml").read_text())
     pod = pod_manifest("one", "docker.io/a/b", SandboxConfig(), user="1000", cpus=0.5, env={"A": "b"})
     pod["metadata"] |= {"namespace": namespace["metadata"]["name"]}
-    for thing in (namespace, *others, pod):
+    # In a cluster, a controller makes this.
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": pod["metadata"] | {"name": "default"}}
+    for thing in (namespace, *others, account, pod):
         api.create(thing)
     [online] = [each["spec"] for each in others if each["metadata"]["name"] == "online"]
     assert online["podSelector"]["matchLabels"].keys() == pod["metadata"]["labels"].keys()
