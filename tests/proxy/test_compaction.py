@@ -98,6 +98,13 @@ async def test_history_that_a_harness_brings_and_no_context_holds_is_truncated(t
     )
 
 
+async def test_task_that_follows_a_made_up_reply_outlasts_compaction(templates):
+    session, engine_pool = session_in_small_context(templates("chatml")[0])
+    opening = [ChatMessage("user", "Context."), ChatMessage("assistant", "Got it."), ChatMessage("user", "Fix it.")]
+    await feed(session, ["baa " * 20] * 8, opening)
+    assert "summary" in kinds(session) and "Fix it." in engine_pool.prompt_text()
+
+
 @pytest.mark.parametrize(
     ("mode", "task"), [("off", TASK), ("summarise", [ChatMessage("user", "baa " * 300)])], ids=["off", "long task"]
 )

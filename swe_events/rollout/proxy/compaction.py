@@ -12,6 +12,9 @@ from itertools import accumulate, takewhile
 from swe_events.rollout.proxy.chat import Chat, ChatMessage
 from swe_events.rollout.proxy.template import as_text
 
+_MAX_MADE_UP_REPLY = 200
+"""In characters. A longer reply in the first request is history that the harness brings."""
+
 NOTES_HEADING = "Your notes on the work so far:"
 LATEST_HEADING = "Since then:"
 _MAX_CHARACTERS_PER_TOKEN = 8
@@ -68,7 +71,8 @@ class Compactions:
         opening = list(takewhile(lambda message: message.role != "assistant", messages))
         # Qwen Code puts a made-up reply before the task.
         first = self._first_request = self._first_request or messages
-        if sum(message.role == "assistant" for message in first) == 1 and messages[: len(first)] == first:
+        replies = [message.content for message in first if message.role == "assistant"]
+        if len(replies) == 1 and len(replies[0]) <= _MAX_MADE_UP_REPLY and messages[: len(first)] == first:
             opening = first
         return View(
             replace(chat, messages=self._replacements.get(keys[covered], []) + messages[covered:]),
