@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -124,6 +125,15 @@ async def test_commands_can_be_interrupted_and_cannot_end_their_sandbox(runtime)
     assert (await run(runtime, "sh -c 'kill -INT $$; echo ignored'")).exit_code == 130
     await run(runtime, "[ -d /repo/folder ] && [ $$ -lt 5000 ] && kill -9 -1")
     assert (await run(runtime, "echo alive")).output == "alive\n"
+
+
+async def test_commands_do_not_inherit_a_signal_that_the_worker_ignores(make_config):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        async with open_workspace(Task(id="t", prompt="p"), make_config()) as workspace:
+            assert (await run(workspace.runtime, "sh -c 'kill -HUP $$; echo ignored'")).exit_code == 129
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 async def test_closing_leaves_no_file(runtime):

@@ -12,11 +12,10 @@ from itertools import accumulate, takewhile
 from swe_events.rollout.proxy.chat import Chat, ChatMessage
 from swe_events.rollout.proxy.template import as_text
 
-_MAX_MADE_UP_REPLY = 200
-"""In characters. A longer reply in the first request is history that the harness brings."""
-
 NOTES_HEADING = "Your notes on the work so far:"
 LATEST_HEADING = "Since then:"
+_MAX_MADE_UP_REPLY = 200
+"""In characters. A longer reply in the first request is history that the harness brings."""
 _MAX_CHARACTERS_PER_TOKEN = 8
 
 

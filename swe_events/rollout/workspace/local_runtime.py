@@ -9,6 +9,7 @@ import os
 import select
 import shlex
 import shutil
+import signal
 import subprocess
 import time
 from abc import abstractmethod
@@ -124,6 +125,7 @@ class LocalRuntime(ShellRuntime):
             await anyio.sleep(0)  # Let it open its socket.
         requests = _named_pipe(self.requests / "requests")
         arguments = [*await self.launch(read_only), *program]
+        _keep_ignored_signals_from_children()
         with (self.folder.path / "log").open("wb") as log:
             self._launcher = subprocess.Popen(
                 arguments, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
@@ -289,3 +291,11 @@ def _named_pipe(path: Path) -> Path:
     os.mkfifo(path)
     path.chmod(0o666)  # For any user of an image. Other users of this machine cannot enter the workspace's folder.
     return path
+
+
+def _keep_ignored_signals_from_children() -> None:
+    """A worker started with `&` or `nohup` ignores signals, and so would every command. A handler is not inherited."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            with suppress(ValueError):  # Only the main thread may do this.
+                signal.signal(number, lambda *_: None)
