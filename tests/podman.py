@@ -60,7 +60,7 @@ def import_image(folder):
     extensions = library.glob("lib-dynload/*.so")
     linked = subprocess.run(["ldd", *programs, PYTHON, *extensions], capture_output=True, text=True).stdout
     libc = Path(re.search(r"(/\S+/libc\.so\.6) ", linked)[1])
-    linked += "".join(f" {libc.with_name(name)} (0x" for name in HARNESSES_LIBRARIES)
+    libraries = [*re.findall(r"\s(/\S+) \(0x", linked), *(str(libc.with_name(name)) for name in HARNESSES_LIBRARIES)]
     own = folder / "own"
     for path, text in {"etc/passwd": "root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/tmp:/bin/sh\n"}.items():
         (own / path).parent.mkdir(parents=True)
@@ -80,7 +80,7 @@ def import_image(folder):
     with tarfile.open(folder / "root.tar", "w") as archive:
         archive.add(own, ".", filter=as_root)
         archive.dereference = True
-        for path in {*programs, str(PYTHON), str(library), *re.findall(r"\s(/\S+) \(0x", linked)}:
+        for path in {*programs, str(PYTHON), str(library), *libraries}:
             archive.add(path, filter=as_root)
         for file in (file for name in PACKAGES for file in distribution(name).files if ".." not in file.parts):
             archive.add(file.locate(), f"packages/{file}", filter=as_root)

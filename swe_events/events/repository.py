@@ -178,5 +178,7 @@ class Repository(_Part):
 
     def image_name(self) -> str:
         """The name of the image, or the one that it gets when it is built."""
+        if self.image:
+            return self.image
         build = orjson.dumps(self.model_dump(mode="json", include={"build"}), option=orjson.OPT_SORT_KEYS)
-        return self.image or f"localhost/swe-events:{xxhash.xxh3_128_hexdigest(build)}"
+        return f"localhost/swe-events:{xxhash.xxh3_128_hexdigest(build)}"

@@ -3,12 +3,13 @@
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import compress, count
-from operator import ne
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
 
 from swe_events.events.envelope import Count, Part
+
+_Items = TypeVar("_Items", str, list[Any])
 
 MAX_EPISODE_TOKENS = 1 << 26
 """The most tokens in all of an episode's segments together: 512 contexts of 128k tokens."""
@@ -58,10 +59,17 @@ class Segment(Part):
         return self
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences have in common at their start."""
-    differences = compress(count(), map(ne, first, second))
-    return next(differences, min(len(first), len(second)))
+def common_length(first: _Items, second: _Items) -> int:
+    """The length of the start that two sequences share, by halving, so that slices do the comparing."""
+    low = 0
+    high = min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 def shortened(segments: Sequence[Segment]) -> list[Segment]:

@@ -17,14 +17,13 @@ import anyio
 import anyio.to_thread
 import structlog
 import zstandard
-from pydantic import BaseModel, ConfigDict
 
 from swe_events.bus import Bus
 from swe_events.bus.work_queue import Superseded, note_progress
 from swe_events.events import Assignment, Event, Trajectory, TurnTaken, wire
 from swe_events.events.episodes import DURABLE_ATTEMPT, Turn
 from swe_events.rollout.agents.agent import Rollout, events_of
-from swe_events.rollout.proxy.journal import Journal, TurnRecord
+from swe_events.rollout.proxy.journal import Journal, Stored, TurnRecord
 from swe_events.store import MissingObject
 
 log = structlog.get_logger(__name__)
@@ -35,20 +34,15 @@ RunEpisode = Callable[[int, Journal], Awaitable[Rollout]]
 """Runs the episode with this index in its group."""
 
 
-class EpisodeResult(BaseModel):
+class EpisodeResult(Stored):
     """A finished episode's events, each as its topic and its value on the bus."""
-
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     version: Literal[1] = 1
     events: list[tuple[str, bytes]]
 
-    def to_bytes(self) -> bytes:
-        return zstandard.compress(self.model_dump_json().encode())
-
     @classmethod
     def events_in(cls, data: bytes) -> list[Event]:
-        return [wire.decode(*event) for event in cls.model_validate_json(zstandard.decompress(data)).events]
+        return [wire.decode(*event) for event in cls.from_bytes(data).events]
 
 
 class DurableGroup:

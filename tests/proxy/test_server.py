@@ -119,7 +119,7 @@ async def test_bad_requests_are_refused_by_name_and_record_nothing(episode):
         ) as http:
             for body in (b"", b"\xff", b"[]", b'{"tools": ' + b"[" * 100_000):
                 assert (await http.post("chat/completions", content=body)).status_code == 400
-        with pytest.raises(openai.NotFoundError, match="chat/completions"):
+        with pytest.raises(openai.NotFoundError, match="only chat/completions"):
             await client.embeddings.create(model="any", input="Hello")
     assert not session.turns
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import anyio
 import numpy as np
@@ -23,17 +23,27 @@ from swe_events.engines.generation import Generation
 from swe_events.events import KeepSets, VersionSpan
 from swe_events.events.episodes import Turn
 from swe_events.events.routing import to_smallest_uint
+from swe_events.events.segments import common_length
 from swe_events.rollout.proxy.chat import Chat, ChatMessage
 from swe_events.rollout.proxy.recording import Prompt, Routed, TurnNode
 from swe_events.rollout.workspace.changes import Changes, Entry, UnusableChanges, read_entry
 from swe_events.rollout.workspace.workspace import Workspace
 
 
-class _Stored(BaseModel):
+class Stored(BaseModel):
+    """What an episode keeps in the store, as compressed JSON."""
+
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", use_attribute_docstrings=True)
 
+    def to_bytes(self) -> bytes:
+        return zstandard.compress(self.model_dump_json().encode())
 
-class _File(_Stored):
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        return cls.model_validate_json(zstandard.decompress(data))
+
+
+class _File(Stored):
     """A file that has changed since the turn before."""
 
     path: bytes
@@ -42,7 +52,7 @@ class _File(_Stored):
     mode: int = 0
 
 
-class TurnRecord(_Stored):
+class TurnRecord(Stored):
     """One sampled turn. Its messages, text and tokens leave out the start that they share with those of `base`."""
 
     version: Literal[1] = 1
@@ -73,13 +83,6 @@ class TurnRecord(_Stored):
     stop_string: str | None
     engine: str | None
     files: list[_File]
-
-    def to_bytes(self) -> bytes:
-        return zstandard.compress(self.model_dump_json().encode())
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "TurnRecord":
-        return cls.model_validate_json(zstandard.decompress(data))
 
 
 @dataclass(frozen=True)
@@ -192,18 +195,20 @@ class Journal:
         generation = turn.generation
         parent = self._numbers[prompt.parent] if prompt.parent else None
         base = parent if parent is not None or not self._wholes else len(self._wholes) - 1
-        whole = _Whole(turn.messages, prompt.text, prompt.new_token_ids)
-        shared = [0, 0, 0] if base is None else list(map(_common_length, whole, self._wholes[base]))
+        earlier = self._whole_of(base)
+        messages = common_length(turn.messages, earlier.messages)
+        characters = common_length(prompt.text, earlier.text)
+        tokens = common_length(prompt.new_token_ids, earlier.new_token_ids)
         outline, exact = _hashes(request)
         return TurnRecord(
             kind=turn.kind,
             outline=outline,
             exact=exact,
             base=base,
-            shared=(shared[0], shared[1], shared[2]),
-            messages=whole.messages[shared[0] :],
-            text=whole.text[shared[1] :],
-            new_token_ids=whole.new_token_ids[shared[2] :],
+            shared=(messages, characters, tokens),
+            messages=turn.messages[messages:],
+            text=prompt.text[characters:],
+            new_token_ids=prompt.new_token_ids[tokens:],
             parent=parent,
             message_count=prompt.message_count,
             routed_turn=self._numbers[prompt.routed.turn] if prompt.routed.turn else None,
@@ -224,8 +229,11 @@ class Journal:
             ],
         )
 
+    def _whole_of(self, number: int | None) -> _Whole:
+        return _Whole([], "", []) if number is None else self._wholes[number]
+
     def _made_whole(self, record: TurnRecord) -> _Whole:
-        base = _Whole([], "", []) if record.base is None else self._wholes[record.base]
+        base = self._whole_of(record.base)
         messages, characters, tokens = record.shared
         return _Whole(
             base.messages[:messages] + record.messages,
@@ -251,19 +259,6 @@ class Journal:
 
 def _as_changes(files: list[_File]) -> Changes:
     return {os.fsdecode(file.path): None if file.content is None else Entry(file.content, file.mode) for file in files}
-
-
-def _common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the start that two sequences share, by halving, so that slices do the comparing."""
-    low = 0
-    high = min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
 
 
 def _hashes(request: Chat) -> tuple[str, str]:

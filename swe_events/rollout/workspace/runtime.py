@@ -141,19 +141,14 @@ class Runtime(Protocol):
         """End the sandbox, and delete its files. It is called even if `start` failed."""
 
 
-def runtime_name(config: SandboxConfig, needs_container: bool) -> str:
-    """The runtime that `sandbox.runtime` chooses for a task with or without an image."""
-    if config.runtime not in ("auto", *RUNTIMES):
-        raise RunError(f'sandbox.runtime is "{config.runtime}"; choose one of: auto, {", ".join(RUNTIMES)}')
-    if config.runtime == "auto":
-        return "container" if needs_container else "bubblewrap"
-    return config.runtime
-
-
 @asynccontextmanager
 async def open_runtime(spec: WorkspaceSpec) -> AsyncIterator[Runtime]:
     """Start the runtime that `sandbox.runtime` names, and close it afterwards."""
-    name = runtime_name(spec.config, spec.snapshot.image is not None)
+    name = spec.config.runtime
+    if name == "auto":
+        name = "container" if spec.snapshot.image else "bubblewrap"
+    if name not in RUNTIMES:
+        raise RunError(f'sandbox.runtime is "{name}"; choose one of: auto, {", ".join(RUNTIMES)}')
     runtime: Runtime = pkgutil.resolve_name(RUNTIMES[name])(spec)
     try:
         await runtime.start()

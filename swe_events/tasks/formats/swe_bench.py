@@ -14,6 +14,7 @@ from swe_events.tasks.formats.swe_bench_scripts import (
     files_in,
     official_parser,
     official_recipe,
+    pytest_files,
     test_arguments,
 )
 
@@ -102,7 +103,7 @@ def _rebench_tests(settings: dict[str, Any], repo: str, test_patch: str, is_v2: 
 
 def _usual_command(test_patch: str, tests: list[str]) -> str | None:
     """For a project of no published set, the usual command of pytest, Go or Cargo. None if it is none of those."""
-    files = sorted({test.partition("::")[0] for test in tests if ".py::" in test})
+    files = pytest_files(tests)
     if files:
         return f"python -m pytest -rA -p no:cacheprovider {shlex.join(files)}"
     packages = sorted({f"./{PurePosixPath(path).parent}" for path in files_in(test_patch, "_test.go")})

@@ -99,3 +99,8 @@ def evaluation_script(install: str, test: str) -> str:
 def files_in(diff: str, ending: str = "") -> list[str]:
     """The files that a diff writes."""
     return [path for path in re.findall(r"^\+\+\+ b/([^\t\r\n]+)", diff, re.MULTILINE) if path.endswith(ending)]
+
+
+def pytest_files(tests: list[str]) -> list[str]:
+    """The files that pytest's ids of tests name."""
+    return sorted({test.partition("::")[0] for test in tests if ".py::" in test})

@@ -6,7 +6,7 @@ from swe_events.events.task import Task
 from swe_events.tasks.formats.native import make_task
 from swe_events.tasks.formats.rows import Row
 from swe_events.tasks.formats.swe_bench import ACTIVATE, TIMEOUT_S
-from swe_events.tasks.formats.swe_bench_scripts import files_in
+from swe_events.tasks.formats.swe_bench_scripts import files_in, pytest_files
 
 _END_OF_PATCH = "END_OF_THE_BUG"
 
@@ -22,7 +22,7 @@ def swe_smith_task(row: Row) -> Task:
     verifier = {"must_pass": must_pass, "must_not_fail": must_not_fail, "timeout_s": TIMEOUT_S}
     if commands := row.texts("test_cmd"):
         verifier |= {"command": "\n".join(commands), "log_parser": row.text("log_parser") or None}
-    elif files := _pytest_files(must_pass + must_not_fail):
+    elif files := pytest_files(must_pass + must_not_fail):
         verifier |= {"command": f"pytest --disable-warnings --color=no --tb=no --verbose {shlex.join(files)}"}
     elif files_in(bug, ".go"):
         verifier |= {"command": "go test -v ./...", "log_parser": "parse_log_gotest"}
@@ -33,7 +33,7 @@ def swe_smith_task(row: Row) -> Task:
         "workdir": "/testbed",
         "setup": ACTIVATE,
         "patch": bug,
-        "hidden": [path for path in _pytest_files(must_pass) if "test" in path and path not in files_in(bug)],
+        "hidden": [path for path in pytest_files(must_pass) if "test" in path and path not in files_in(bug)],
         "verifier": verifier,
     }
     fields = {
@@ -44,7 +44,3 @@ def swe_smith_task(row: Row) -> Task:
         "repository": repository,
     }
     return make_task(row.place, fields | ({} if statement else {"unsupported": "it has no problem statement"}))
-
-
-def _pytest_files(tests: list[str]) -> list[str]:
-    return sorted({test.partition("::")[0] for test in tests if ".py::" in test})

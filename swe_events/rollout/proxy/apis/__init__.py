@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import orjson
+from pydantic import BeforeValidator
 from starlette.responses import Response
 
 from swe_events.rollout.proxy.chat import Chat, Refusal
@@ -73,3 +74,7 @@ def text_of(content: Any) -> Any:
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
         raise ValueError("the model takes only text")
     return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(text_of)]
+"""A field that is given as text, or as a list of text parts."""

@@ -9,19 +9,10 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, Field
 from starlette.responses import JSONResponse
 
-from swe_events.rollout.proxy.apis import (
-    ChatApi,
-    ChatRequest,
-    Stream,
-    function_tool,
-    server_event,
-    text_of,
-    unsupported,
-)
+from swe_events.rollout.proxy.apis import ChatApi, ChatRequest, Stream, Text, function_tool, server_event, unsupported
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal
 from swe_events.rollout.proxy.session import CONTEXT_EXCEEDED, Reply
 
-_Text = Annotated[str, BeforeValidator(text_of)]
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _SIGNATURE = "unsigned"
 """Clients want one on each thinking block, and send it back."""
@@ -39,7 +30,7 @@ class _Block(BaseModel):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: _Text = ""
+    content: Text = ""
 
 
 class _Message(BaseModel):
@@ -78,7 +69,7 @@ class MessagesRequest(BaseModel, extra="allow"):
     """The body of a Messages request, or of one to count its tokens."""
 
     model: str = "policy"
-    system: _Text | None = None
+    system: Text | None = None
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None
     tool_choice: _Choice | None = None

@@ -15,20 +15,11 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, Field, Json
 from starlette.responses import JSONResponse
 
-from swe_events.rollout.proxy.apis import (
-    ChatApi,
-    ChatRequest,
-    Stream,
-    function_tool,
-    server_event,
-    text_of,
-    unsupported,
-)
+from swe_events.rollout.proxy.apis import ChatApi, ChatRequest, Stream, Text, function_tool, server_event, unsupported
 from swe_events.rollout.proxy.apis.chat_completions import error_body
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal, Tool
 from swe_events.rollout.proxy.session import Reply
 
-_Text = Annotated[str, BeforeValidator(text_of)]
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 """The parameters that the model is shown for a custom tool, which takes free text."""
 _OUR_REASONING = "plain:"
@@ -44,13 +35,13 @@ class _Item(BaseModel):
         "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
     ] = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: _Text | None = None
+    content: Text | None = None
     encrypted_content: str | None = None
     call_id: str = ""
     name: str = ""
     arguments: Json[dict[str, Any]] | Literal[""] = ""
     input: str = ""
-    output: _Text = ""
+    output: Text = ""
 
     def reasoning(self) -> str:
         if self.content or not (self.encrypted_content or "").startswith(_OUR_REASONING):
