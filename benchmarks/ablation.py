@@ -1,23 +1,15 @@
 """Trains a small model with and without each remedy, on three seeds, and plots the runs. It resumes if interrupted."""
 
 import argparse
-import json
-import os
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
-import anyio
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.arms import run_arms
 from benchmarks.plain_loop import open_plain_loop
-from benchmarks.small_model import small_model
-from swe_events.config import Config, load_config
-from swe_events.files import write_text
-from swe_events.logs import silence_logs
-from swe_events.models.process import prepare_process
-from swe_events.tasks.splits import load_tasks
+from benchmarks.small_model import small_model, write_tasks
+from swe_events.config import load_config
 
 SEEDS, EVALUATIONS, WINDOW = (0, 1, 2), 4, 5
 COMMON = [
@@ -51,38 +43,25 @@ PANELS = {"entropy": "entropy", "kl_mismatch": "KL mismatch", "pass_rate": "held
 _grades: dict = {}
 
 
-async def train(overrides: list[str], result: Path) -> None:
+async def train(overrides: list[str]) -> dict:
     config, curves = load_config(None, overrides), {name: [] for name in PANELS}
     async with open_plain_loop(config, _grades) as loop:
         while True:
             if loop.step * EVALUATIONS % config.steps == 0:
                 curves["pass_rate"].append((loop.step, (await loop.evaluate()).pass_rate))
             if loop.step == config.steps:
-                break
+                return curves
             metrics = await loop.advance()
             for name in ("entropy", "kl_mismatch"):
                 curves[name].append((loop.step, getattr(metrics, name)))
-    write_text(result, json.dumps({"overrides": overrides, **curves}))
-    print(f"{result.stem}: pass rate {curves['pass_rate'][-1][1]:.1%}", flush=True)
 
 
-def work(overrides: list[str], result: Path) -> None:
-    if not result.exists() or json.loads(result.read_text())["overrides"] != overrides:
-        silence_logs()
-        prepare_process(1)
-        anyio.run(train, overrides, result)
-
-
-def result_file(folder: Path, arm: list[str], seed: int) -> Path:
-    return folder / f"{'+'.join(arm) or 'defaults'}-seed{seed}.json"
-
-
-def report(study: str, folder: Path, picture: Path) -> None:
+def report(study: str, common: list[str], folder: Path, picture: Path) -> None:
     """Lines are means over the seeds, and bands their range."""
     figure = Figure(figsize=(11, 3.1), dpi=90, layout="constrained")
     panels = dict(zip(PANELS, figure.subplots(1, 3), strict=True))
     for number, (label, arm) in enumerate(STUDIES[study].items()):
-        runs, cells = [json.loads(result_file(folder, arm, seed).read_text()) for seed in SEEDS], []
+        runs, cells = run_arms(train, [[*common, *arm, f"seed={seed}"] for seed in SEEDS], folder), []
         color, dashes = (f"C{number // 2}", ["-", "--"][number % 2]) if study == "staleness" else (f"C{number}", "-")
         for name, axes in panels.items():
             steps, values = np.array([run[name] for run in runs], float).transpose(2, 0, 1)
@@ -107,19 +86,11 @@ def main() -> None:
     parser.add_argument("--study", action="append", choices=STUDIES, help="by default, all")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as another model.name")
     given = parser.parse_args()
-    common = [*COMMON, f"model.name={small_model(given.folder / 'small-model')}", *given.set]
-    tasks = load_tasks(Config().tasks)
-    write_text(
-        given.folder / "tasks.jsonl", "\n".join(each.model_dump_json() for each in tasks.train + tasks.held_out[::2])
-    )
-    common.insert(0, f"tasks.file={given.folder / 'tasks.jsonl'}")
-    arms = {tuple(arm): arm for study in given.study or STUDIES for arm in STUDIES[study].values()}.values()
-    jobs = [([*common, *arm, f"seed={seed}"], result_file(given.folder, arm, seed)) for seed in SEEDS for arm in arms]
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as pool:
-        list(pool.map(work, *zip(*jobs, strict=True)))
+    model = small_model(given.folder / "small-model")
+    common = [*COMMON, f"model.name={model}", f"tasks.file={write_tasks(given.folder)}", *given.set]
     print("| Arm | Entropy, last 10 steps | KL mismatch, mean | Held-out pass rate, by seed |\n|---|--:|--:|--:|")
     for study in given.study or STUDIES:
-        report(study, given.folder, given.pictures / f"ablation-{study}.png")
+        report(study, common, given.folder, given.pictures / f"ablation-{study}.png")
 
 
 if __name__ == "__main__":

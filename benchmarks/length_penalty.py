@@ -1,104 +1,147 @@
-"""Cost and pass rate with no length penalty, a constant one and the alternating one, on three seeds.
+"""Cost and pass rate on easy and hard multi-turn tasks, with no length penalty, a constant one and the alternating one.
 
-A small model adds digits modulo 5. In its made-up corpus a writer guesses, or works the sum out, and often works it out
-again with fewer slips. So at the start length buys accuracy, and some of it is needed for good.
+A small model must name a hidden digit. In each turn it asks for a reading ("?") or answers ("#3"). An easy task's
+readings are exact, so one is enough. A hard task's are often wrong, so every further turn buys accuracy.
 """
 
 import argparse
 import json
-import os
 import random
 import statistics
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
-
-from benchmarks.plain_loop import PlainLoop, open_plain_loop
+from benchmarks.arms import run_arms
+from benchmarks.plain_loop import DirectFleet, PlainLoop, open_plain_loop
 from benchmarks.small_model import pretrained
 from swe_events.config import load_config
-from swe_events.logs import silence_logs
-from swe_events.models.process import prepare_process
-from swe_events.rl.length_penalty import LengthBudgets
-from swe_events.rl.schedule import step_settings
+from swe_events.engines.generation import Generation
+from swe_events.events import Costs, Sampling, Segment, Verdict
+from swe_events.events.task import Task
+from swe_events.files import write_text
+from swe_events.rollout.agents.agent import EpisodeAgent, Rollout
+from swe_events.rollout.grading.score import Score
 
-BASE, SEEDS, MODES = 5, (0, 1, 2), ("off", "constant", "alternating")
-GUESSES, SECOND_LOOKS, SLIPS = 0.15, 0.5, (0.2, 0.03)
+DIGITS, MAX_READINGS = "01234", 7
+ANOTHER_READING = {"easy": 0.75, "hard": 0.9}
+"""The chance that the writer of the pretraining corpus goes on. Like real models, it thinks longer on hard tasks."""
+NOISE = {"easy": 0.0, "hard": 0.5}
+"""The chance that a reading is a random digit."""
+NAMES, HELD_OUT_NAMES, TEST_EPISODES = "abcdefghijklmnop", "qrst", {"easy": 64, "hard": 1024}
 SETTINGS = [
     *("steps=60", "trainer.batch_groups=4", "trainer.learning_rate=1e-4", "trainer.max_staleness=0"),
-    *("sampling.max_new_tokens=72", "tasks.reward=benchmarks.length_penalty:is_right"),
+    *("sampling.group_size=16", "sampling.max_new_tokens=3", "sampling.top_p=1"),
+    *("length_penalty.token_cost=0", "length_penalty.turn_cost=1"),
 ]
+ARMS = {
+    "None": [],
+    "Constant": ["length_penalty.mode=constant"],
+    "Alternating": ["length_penalty.mode=alternating"],
+}
 
 
-def is_right(task: dict, completion: str) -> float:
-    return float(completion.endswith(f"#{sum(map(int, task['prompt'][:-1].split('+'))) % BASE}"))
+def prompt_of(kind: str, name: str) -> str:
+    return f"{kind[0].upper()}{name}:"
+
+
+def reading(rng: random.Random, kind: str, hidden: str) -> str:
+    return rng.choice(DIGITS) if rng.random() < NOISE[kind] else hidden
 
 
 def example(rng: random.Random) -> tuple[str, str]:
-    digits = rng.choices(range(BASE), k=rng.randint(3, 5))
-    prompt, workings, total = "+".join(map(str, digits)) + ":", "", rng.randrange(BASE)
-    for slip in SLIPS if rng.random() > GUESSES else ():
-        total = digits[0]
-        for digit in digits[1:]:
-            before, total = total, rng.randrange(BASE) if rng.random() < slip else (total + digit) % BASE
-            workings += f"{before}+{digit}={total} "
-        if rng.random() > SECOND_LOOKS:
-            break
-    return prompt, f"{workings}#{total}\n"
+    """A transcript by a writer who takes any number of readings, and names the commonest."""
+    kind, hidden = rng.choice(list(NOISE)), rng.choice(DIGITS)
+    readings = [reading(rng, kind, hidden)]
+    while len(readings) < MAX_READINGS and rng.random() < ANOTHER_READING[kind]:
+        readings.append(reading(rng, kind, hidden))
+    transcript = "".join(f"?{digit}" for digit in readings) + f"#{max(readings, key=readings.count)}\n"
+    return prompt_of(kind, rng.choice(NAMES + HELD_OUT_NAMES)), transcript
 
 
-async def train(overrides: list[str], held_out: list[str]) -> list[tuple[float, float]]:
-    """The held-out pass rate and sampled tokens, before and after."""
+@dataclass(frozen=True)
+class ReadingAgent(EpisodeAgent):
+    """Answers each "?" with a reading. The hidden digit and the readings depend only on the episode's seed."""
+
+    engine_pool: DirectFleet
+
+    async def episode(self, task: Task, sampling: Sampling, version: int, journal: None = None) -> Rollout:
+        tokenizer, rng = self.engine_pool.tokenizer, random.Random(sampling.seed)
+        hidden, tokens, turns = rng.choice(DIGITS), tokenizer.prompt_ids(task), []
+        mask = [0] * len(tokens)
+        while True:
+            [turn] = await self.engine_pool.generate(tokens, [sampling], ["?", "\n"], version)
+            turns.append(turn)
+            tokens, mask = tokens + turn.token_ids, mask + [1] * len(turn.token_ids)
+            reply = tokenizer.decode(turn.token_ids)
+            if reply != "?" or len(turns) > MAX_READINGS:
+                break
+            tokens, mask = tokens + tokenizer.encode(reading(rng, task.kind, hidden)), [*mask, 0]
+        sampled = Generation.joined(turns)
+        segment = Segment(token_ids=tokens, loss_mask=mask, log_probs=sampled.log_probs, versions=sampled.versions)
+        score = Score.of(Verdict(passed=reply == f"#{hidden}\n"))
+        costs = Costs(sampled_tokens=len(sampled.token_ids), turns=len(turns))
+        return Rollout(sampling, score, costs, reply, "stop", sampled, [segment])
+
+
+def tasks_of(kind: str, names: str) -> list[Task]:
+    prompts = [prompt_of(kind, name) for name in names]
+    return [Task(id=prompt, prompt=prompt, format="completion", split="train", kind=kind) for prompt in prompts]
+
+
+async def measure(loop: PlainLoop) -> dict[str, float]:
+    """The pass rate and the turns on held-out tasks of each kind. Every arm meets the same digits and readings."""
+    figures = {}
+    for kind, count in TEST_EPISODES.items():
+        episodes = []
+        for task in tasks_of(kind, HELD_OUT_NAMES):
+            base = Sampling(temperature=1, top_p=1, top_k=1024, max_new_tokens=3, seed=0)
+            samplings = [base.derived(f"{task.id}/{number}") for number in range(count)]
+            for start in range(0, count, 256):
+                episodes += await loop.agent.rollout(task, samplings[start : start + 256], loop.step)
+        figures[f"{kind} pass rate"] = statistics.fmean(episode.score.passed for episode in episodes)
+        figures[f"{kind} turns"] = statistics.fmean(episode.costs.turns for episode in episodes)
+    return figures
+
+
+async def train(overrides: list[str]) -> dict[str, float]:
     config = load_config(None, overrides)
-    budgets = LengthBudgets(config.length_penalty)
-
-    async def measure(loop: PlainLoop) -> tuple[float, float]:
-        episodes = [each.trajectory for batch in range(16) for each in await loop.sample(batch)]
-        return statistics.fmean(e.reward for e in episodes), statistics.fmean(e.costs.sampled_tokens for e in episodes)
-
-    async with open_plain_loop(config) as loop, open_plain_loop(load_config(None, overrides + held_out)) as examiner:
-        before = await measure(examiner)
-        for step in range(1, config.steps + 1):
-            batch = await loop.sample(step - 1)
-            shaping = budgets.shape(step, [episode.trajectory for episode in batch])
-            loop.learner.step(batch, step_settings(config, step), {0: 0}, shaping and shaping.rewards)
-        examiner.learner.policy.load_master_weights(loop.learner.masters)
-        return [before, await measure(examiner)]
+    async with open_plain_loop(config) as loop:
+        loop.agent = ReadingAgent(loop.engine_pool)
+        while loop.step < config.steps:
+            await loop.advance()
+        return await measure(loop)
 
 
-def work(overrides: list[str], held_out: list[str]) -> list[tuple[float, float]]:
-    silence_logs()
-    prepare_process(1)
-    return anyio.run(train, overrides, held_out)
+def unused_reward(task: dict, completion: str) -> float:
+    """Lets tasks without tests load. `ReadingAgent` scores its own episodes."""
+    raise NotImplementedError
 
 
-def main(folder: Path, overrides: list[str]) -> None:
-    model, rng = pretrained(folder / "model", example, vocabulary=257, noise=0), random.Random(1)
-    prompts = list(dict.fromkeys(example(rng)[0] for _ in range(300)))
-    for name, part in (("held-out", prompts[:64]), ("train", prompts[64:144])):
-        tasks = (
-            {"id": each, "prompt": each, "format": "completion", "stop": ["\n"], "split": "train"} for each in part
-        )
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
-    common = [*SETTINGS, f"model.name={model}", f"tasks.file={folder / 'train.jsonl'}", *overrides]
-    arms = [[*common, f"length_penalty.mode={mode}", f"seed={seed}"] for mode in MODES for seed in SEEDS]
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as pool:
-        results = list(pool.map(work, arms, [[f"tasks.file={folder / 'held-out.jsonl'}"]] * len(arms)))
-    rows = {"before training": [each[0] for each in results[: len(SEEDS)]]}
-    rows |= {mode: [each[1] for each in results[n * len(SEEDS) :][: len(SEEDS)]] for n, mode in enumerate(MODES)}
-    print("| Penalty | Held-out pass rate, by seed | Mean | Sampled tokens, by seed | Mean |\n|---|--:|--:|--:|--:|")
-    for label, row in rows.items():
-        rates, costs = zip(*row, strict=True)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("runs/length-penalty"), help="holds the model and results")
+    parser.add_argument("--arm", action="append", choices=ARMS, help="by default, all")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    given = parser.parse_args()
+    model = pretrained(given.folder / "model", example, vocabulary=257, noise=0)
+    tasks = [task for kind in NOISE for task in tasks_of(kind, NAMES)]
+    write_text(given.folder / "tasks.jsonl", "".join(json.dumps(task.model_dump()) + "\n" for task in tasks))
+    inputs = [f"model.name={model}", f"tasks.file={given.folder / 'tasks.jsonl'}"]
+    common = [*SETTINGS, *inputs, "tasks.reward=benchmarks.length_penalty:unused_reward"]
+    print("| Penalty | Hard: pass rate, by seed | Mean | Turns | Easy: pass rate | Turns | Turns, all tasks |")
+    for label in given.arm or ARMS:
+        arms = [[*common, *ARMS[label], *given.set, f"seed={seed}"] for seed in given.seeds]
+        runs = run_arms(train, arms, given.folder)
+        mean = {name: statistics.fmean(run[name] for run in runs) for name in runs[0] if name != "overrides"}
+        by_seed = ", ".join(f"{100 * run['hard pass rate']:.1f}" for run in runs)
         print(
-            f"| {label} | {', '.join(f'{each:.1%}' for each in rates)} | {statistics.fmean(rates):.1%} "
-            f"| {', '.join(f'{each:.1f}' for each in costs)} | {statistics.fmean(costs):.1f} |"
+            f"| {label} | {by_seed} | {mean['hard pass rate']:.1%} | {mean['hard turns']:.2f} "
+            f"| {mean['easy pass rate']:.1%} | {mean['easy turns']:.2f} "
+            f"| {(mean['hard turns'] + mean['easy turns']) / 2:.2f} |",
+            flush=True,
         )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("runs/length-penalty"), help="keeps the pretrained model")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    given = parser.parse_args()
-    main(given.folder, given.set)
+    main()

@@ -19,6 +19,7 @@ from swe_events.events import Assignment, Masks, Metrics, Sampling, Trajectory
 from swe_events.events.task import Task
 from swe_events.models.hub import fetch_model
 from swe_events.models.tokenizer import Tokenizer
+from swe_events.rl.length_penalty import LengthBudgets
 from swe_events.rl.schedule import step_settings
 from swe_events.rollout.agents.factory import open_agent
 from swe_events.rollout.agents.single_turn import SingleTurnAgent
@@ -64,6 +65,7 @@ class PlainLoop:
         folder = fetch_model(config.model.name)
         self.learner, self.step = Learner(_policy(config, folder), config=config.trainer), 0
         self._config, self._tasks, self._waiting = config, load_tasks(config.tasks), deque[list[Episode]]()
+        self._budgets = LengthBudgets(config.length_penalty)
         served = with_settings(config, {"trainer.quantization_aware": True})
         self._sampler = self.learner.policy if served == config else _policy(served, folder)
         self.learner.round_masters()
@@ -78,7 +80,11 @@ class PlainLoop:
             self._waiting.append(await self.sample(self.step + len(self._waiting)))
         staleness = {version: self.step - version for version in range(self.step + 1)}
         self.step += 1
-        result = self.learner.step(self._waiting.popleft(), step_settings(self._config, self.step), staleness)
+        batch = self._waiting.popleft()
+        shaping = self._budgets.shape(self.step, [episode.trajectory for episode in batch])
+        result = self.learner.step(
+            batch, step_settings(self._config, self.step), staleness, shaping and shaping.rewards
+        )
         self._update_sampler()
         self._decoder.flush_cache()
         return result.metrics
@@ -114,9 +120,9 @@ async def open_plain_loop(config: Config, grades: dict | None = None) -> AsyncIt
     """With `grades`, an answer that is in there is not run again."""
     async with open_grader(config) as grader:
 
-        async def remembering(task: Task, completion: str, cut_off: bool, answer: str | None = None) -> Score:
+        async def remembering(task: Task, completion: str, cut_off: bool, *more) -> Score:
             if (key := (task.id, completion, cut_off)) not in grades:
-                grades[key] = await grader(task, completion, cut_off, answer)
+                grades[key] = await grader(task, completion, cut_off, *more)
             return grades[key]
 
         loop = PlainLoop(config, chosen := grader if grades is None else remembering)

@@ -13,9 +13,11 @@ from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from swe_events.files import atomic_write
+from swe_events.config import Config
+from swe_events.files import atomic_write, write_text
 from swe_events.tasks.builtin.functions import EVALUATION_WORDS, TRAINING_WORDS
 from swe_events.tasks.builtin.templates import TEMPLATES, Template
+from swe_events.tasks.splits import load_tasks
 
 STEPS, BATCH, VOCABULARY, ANSWERS, NOISE = 900, 48, 512, 8, 0.02
 
@@ -26,6 +28,13 @@ Example = Callable[[random.Random], tuple[str, str]]
 
 def small_model(folder: Path) -> Path:
     return pretrained(folder, _example, VOCABULARY, NOISE)
+
+
+def write_tasks(folder: Path) -> Path:
+    """A file of the built-in training tasks, and half of the held-out ones."""
+    tasks = load_tasks(Config().tasks)
+    write_text(folder / "tasks.jsonl", "\n".join(task.model_dump_json() for task in tasks.train + tasks.held_out[::2]))
+    return folder / "tasks.jsonl"
 
 
 def pretrained(folder: Path, example: Example, vocabulary: int, noise: float) -> Path:

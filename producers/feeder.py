@@ -128,7 +128,7 @@ async def serve(config: Config) -> None:
             async for record in earlier.backlog():
                 feeder.observe(record.event)
         topics = ["decisions", "weights"]
-        if config.tasks.rest_after:  # The scheduler reads rewards to decide which tasks to skip for a while.
+        if config.tasks.rest_after or config.tasks.order == "by_signal":  # The scheduler then reads rewards.
             topics.append("trajectories")
         async with bus.read(*topics) as reader:
             async for record in reader.backlog():

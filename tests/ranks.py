@@ -3,11 +3,14 @@
 import json
 import os
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import psutil
 
+from schemas.generate import ROOT
 from swe_events.config.loading import to_toml, with_settings
+from swe_events.errors import SUPERVISED
 from swe_events.launcher import launches
 from swe_events.runs.folder import RunFolder
 
@@ -32,6 +35,15 @@ def started(launch, log):
         if torchrun.poll() is None:
             torchrun.kill()
         torchrun.wait()
+
+
+def run_on_two_ranks(script, *arguments, scratch):
+    # What `torchrun` sets under `run`, where ranks meet through a file that is named for the port.
+    shared = os.environ | {SUPERVISED: "1", "WORLD_SIZE": "2", "MASTER_PORT": "0", "TMPDIR": str(scratch)}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", script, *arguments]
+    ranks = [subprocess.Popen(command, cwd=ROOT, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
 
 
 def rank_process(torchrun, rank):

@@ -1,15 +1,19 @@
 """The `swe-events` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import importlib.metadata
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from swe_events.cli import (
+    compare,
     dead_letters,
     doctor,
     evaluate,
     export,
+    init,
     plan,
     replay,
     run,
@@ -23,6 +27,20 @@ from swe_events.cli import (
 from swe_events.errors import REFUSED_EXIT_CODE, RunError, one_line, root_cause
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"swe-events {importlib.metadata.version('swe-events')}")
+        raise typer.Exit
+
+
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """The options that come before a subcommand."""
+
+
 def build_app() -> typer.Typer:
     """Build the Typer app, with every subcommand and service."""
     app = typer.Typer(
@@ -32,12 +50,15 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_global_options)
+    app.command()(init.init)
     app.command()(run.run)
     app.command()(sft.sft)
     app.command()(status.status)
     app.command()(tail.tail)
     app.command()(replay.replay)
     app.command("eval")(evaluate.evaluate)
+    app.command()(compare.compare)
     app.command()(status.broker)
     app.command()(doctor.doctor)
     app.command()(plan.plan)

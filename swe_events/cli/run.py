@@ -1,12 +1,11 @@
 """The `run` command: turn its flags into settings, and start the launcher."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from swe_events.cli.options import JsonOption, SetOption
+from swe_events.cli.options import JsonOption, ModelOption, SetOption, TasksOption, flags_as_overrides
 from swe_events.cli.terminal import remark, run_command, say, say_json
 
 
@@ -14,8 +13,8 @@ def run(
     folder: Annotated[Path, typer.Option("--dir", help="The folder for the run's Kafka data, weights and config.")],
     config: Annotated[Path | None, typer.Argument(metavar="[CONFIG]", help="A TOML file.")] = None,
     steps: Annotated[int | None, typer.Option(help="Optimiser steps in the whole run.")] = None,
-    model: Annotated[str | None, typer.Option(help="A Hugging Face model name, or a folder.")] = None,
-    tasks: Annotated[Path | None, typer.Option(help="A JSONL file of tasks.")] = None,
+    model: ModelOption = None,
+    tasks: TasksOption = None,
     origin: Annotated[
         str | None, typer.Option("--from", metavar="RUN@STEP", help="Start as a copy of another run at that step.")
     ] = None,
@@ -30,11 +29,8 @@ def run(
         from swe_events.launcher.origin import Origin
         from swe_events.runs.folder import RunFolder
 
-        flags = {"steps": steps, "model.name": model, "tasks.file": tasks and str(tasks)}
-        assignments = [
-            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value is not None
-        ]
-        given = read_settings(config and config_file(config), [*assignments, *(overrides or ())])
+        flags = flags_as_overrides({"steps": steps, "model.name": model, "tasks.file": tasks})
+        given = read_settings(config and config_file(config), [*flags, *(overrides or ())])
         show = remark if as_json else say  # With --json, stdout holds only the summary.
         summary = await run_locally(RunFolder(folder), given, show, Origin.parse(origin) if origin else None)
         if as_json:

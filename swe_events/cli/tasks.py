@@ -1,5 +1,6 @@
 """The `tasks` command group, with `grade` and `builtin`. `make` and `check` have modules of their own."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +15,6 @@ from swe_events.errors import RunError
 app = typer.Typer(help="Work with task files.", no_args_is_help=True)
 app.command()(make)
 app.command()(check)
-
-_CONCURRENT_ANSWERS = 256
 
 
 @app.command()
@@ -34,42 +33,26 @@ def grade(
     """
 
     async def main() -> None:
-        import json
-
-        import anyio
-
         from swe_events.config import load_config
-        from swe_events.rollout.grading.rewards import Score, open_grader
+        from swe_events.evaluation.answers import Grade, grade_answers
         from swe_events.tasks.formats import read_answers, read_tasks
 
+        def show(result: Grade) -> None:
+            row = result.model_dump(include={"task_id", "reward", "detail"})
+            parts = {"parts": result.parts} if result.parts else {}
+            if as_json:
+                say_json(row | {"rule": result.rule} | parts)
+            else:
+                say("\t".join(json.dumps(value) for value in (row | parts).values()))
+
         settings = load_config(config, overrides or ())
-        given = read_answers(answers, read_tasks(file, need_tests=settings.tasks.reward is None))
-        scores: dict[int, Score] = {}
-
-        async def score(index: int) -> None:
-            scores[index] = await grader(given[index].task, given[index].completion, False)
-
-        async with open_grader(settings) as grader:
-            for start in range(0, len(given), _CONCURRENT_ANSWERS):
-                indexes = range(start, min(start + _CONCURRENT_ANSWERS, len(given)))
-                async with anyio.create_task_group() as graders:
-                    for index in indexes:
-                        graders.start_soon(score, index)
-                for index in indexes:
-                    task_id = given[index].task.id
-                    result = scores[index]
-                    row = {"task_id": task_id, "reward": result.reward, "detail": result.detail}
-                    rule = {"rule": result.verdict and result.verdict.rule}
-                    if as_json:
-                        say_json(row | rule)
-                    else:
-                        say("\t".join(json.dumps(value) for value in row.values()))
-        failed = [result for result in scores.values() if result.failure]
+        given = read_answers(answers, read_tasks(file, need_tests=settings.tasks.runs_tests))
+        grades = await grade_answers(settings, given, show)
+        failed = [result for result in grades if result.reward is None]
         if failed:
             raise RunError(f"{len(failed)} answers could not be scored: {failed[0].detail}")
         if not as_json:
-            passed = sum(result.passed for result in scores.values())
-            say(f"{passed} of {len(given)} passed")
+            say(f"{sum(result.passed for result in grades)} of {len(given)} passed")
 
     run_command(main)
 

@@ -53,7 +53,7 @@ def check(
         settings = config_of(config, overrides or ())
         if output.is_dir() or output.resolve() in (file.resolve(), held_out and held_out.resolve()):
             raise RunError(f"{output} is a folder, or an input whose rejected tasks would be lost; choose another -o")
-        read = partial(read_tasks, need_tests=settings.tasks.reward is None, allow_flaws=True)
+        read = partial(read_tasks, need_tests=settings.tasks.runs_tests, allow_flaws=True)
         tasks = read(file) if held_out else with_splits(read(file), settings.tasks.held_out_share)
         extra_held_out = [
             task.model_copy(update={"split": "held_out"}) for task in (read(held_out) if held_out else [])

@@ -80,6 +80,11 @@ class AgentConfig(_Program):
         """The run's harnesses: `harnesses`, or else the one that this table describes, which has no name."""
         return self.harnesses or [Harness(name="", **{key: getattr(self, key) for key in _Program.model_fields})]
 
+    def with_keys(self, keys: dict[str, Any]) -> Self:
+        """A validated copy with these keys changed. A new `command` or `harnesses` replaces the whole program."""
+        replaced = {"harnesses", *_Program.model_fields} if keys.keys() & {"command", "harnesses"} else set()
+        return self.model_validate(self.model_dump(exclude=replaced, exclude_defaults=True) | keys) if keys else self
+
     def programs(self) -> list[Harness]:
         """Those of the harnesses that are external programs."""
         return [harness for harness in self.mix() if harness.command]

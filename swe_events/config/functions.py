@@ -10,8 +10,12 @@ from typing import Any
 from swe_events.errors import RunError, one_line
 
 
-def import_function(key: str, name: str, import_path: Path | None, *parameters: str) -> Callable[..., Any]:
+def import_function(
+    key: str, name: str, import_path: Path | None, *parameters: str, optional: str = ""
+) -> Callable[..., Any]:
     """Import `name`, the value of config key `key`, and check that it takes these positional parameters.
+
+    It may also have a parameter called `optional`.
 
     `import_path` and the working directory are added to `sys.path`. Any failure raises `RunError`.
     """
@@ -19,7 +23,8 @@ def import_function(key: str, name: str, import_path: Path | None, *parameters: 
     sys.path += [str(folder) for folder in (import_path, Path.cwd()) if folder and str(folder) not in sys.path]
     try:
         function: Callable[..., Any] = getattr(importlib.import_module(module), attribute)
-        inspect.signature(function).bind(*parameters)
+        signature = inspect.signature(function)
+        signature.bind(*parameters, **dict.fromkeys(signature.parameters.keys() & {optional}))
     except Exception as error:
         raise RunError(
             f"cannot use {key} {name} ({one_line(error)}); "

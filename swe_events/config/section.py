@@ -43,6 +43,8 @@ Function = Annotated[str, _written_as(r"[\w.]+:\w+", "module:function")]
 LossName = Annotated[str, _written_as(r"([\w.]+:)?\w+", "a loss's name or module:function")]
 Device = Annotated[str, _written_as(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N")]
 Lowered = BeforeValidator(lambda given: str(given).lower())
+Identifier = BeforeValidator(lambda given: re.sub(r"[-. ]+", "_", str(given).lower()))
+"""Reads a published name such as `Dr. GRPO` as `dr_grpo`."""
 Slot = Annotated[int, Field(ge=0, strict=True)] | Literal["cpu"]
 """A device for one process: a GPU's number, or the CPU."""
 

@@ -7,15 +7,16 @@ server. A group is the episodes sampled for one task, and a version is one publi
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from swe_events.config.agent_settings import AgentConfig, ProxyConfig
+from swe_events.config.agent_settings import AgentConfig, Harness, ProxyConfig
 from swe_events.config.make_settings import MakeConfig, SftConfig
 from swe_events.config.monitor_settings import MonitorConfig
 from swe_events.config.section import (
     Device,
     DiscoveryUrl,
     Function,
+    Identifier,
     LossName,
     Lowered,
     Name,
@@ -25,6 +26,7 @@ from swe_events.config.section import (
     Url,
 )
 from swe_events.config.task_settings import EvalConfig, SandboxConfig, TasksConfig
+from swe_events.errors import first_problem
 
 DEFAULT_ENGINE_PORT = 30000
 
@@ -160,10 +162,20 @@ class TrainerConfig(Section):
     """Decoupled weight decay."""
     max_grad_norm: float = Field(1, gt=0)
     """Gradients are clipped to this norm."""
+    objective: Annotated[Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo", "scalerl"], Identifier] = "cispo"
+    """A published objective. It sets the loss and the next four keys."""
+    advantage_scale: Literal["none", "group", "batch"] | None = None
+    """Divide advantages by their standard deviation in the group, in the batch, or not. If unset, the objective's."""
+    loss_mean: Literal["token", "episode", "prompt", "constant"] | None = None
+    """What counts equally in the loss. `constant` divides by `sampling.max_new_tokens`. If unset, the objective's."""
+    clip_low: float | None = Field(None, ge=0, le=1)
+    """PPO's and GSPO's ratio is clipped this far below 1. If unset, the objective's."""
+    clip_high: float | None = Field(None, ge=0)
+    """PPO's and GSPO's ratio is clipped this far above 1. If unset, the objective's."""
     importance: Literal["truncate", "mask", "off"] = "truncate"
-    """Off-policy correction: `truncate` ratios at `max_ratio` (TIS), `mask` those out of range, or `off` for none."""
-    importance_level: Literal["token", "sequence"] = "token"
-    """`token` gives each token its own importance ratio. `sequence` gives it the product over its whole sequence."""
+    """CISPO's off-policy correction: `truncate` ratios at `max_ratio` (TIS), `mask` those out of range, or `off`."""
+    importance_level: Literal["token", "sequence_mean", "sequence"] = "token"
+    """CISPO's ratio: the token's own, the geometric mean over its sequence, or the product, which suits short ones."""
     min_ratio: float = Field(0.5, ge=0, le=1)
     """The lowest importance ratio that `mask` keeps."""
     max_ratio: float = Field(2, ge=1)
@@ -171,7 +183,7 @@ class TrainerConfig(Section):
     advantage: Function | None = None
     """Your `module:function` from a group's rewards to advantages. If unset, reward minus group mean (Dr. GRPO)."""
     loss: LossName | None = None
-    """`cispo`, the importance-weighted policy gradient and the default, or a `module:function` of your own."""
+    """`cispo`, `ppo`, `gspo`, or a `module:function` of your own. If unset, the objective's."""
     micro_batch_tokens: int = Field(1024, ge=1)
     """Tokens in one forward pass, counting shared prefixes once. A longer context takes several passes."""
     activation_checkpointing: bool | None = None
@@ -428,6 +440,29 @@ class Config(Section):
     def initial_model(self) -> str:
         """The model that version 0 is made from: the warm-started one if there is a warm start."""
         return str(self.sft.dir) if self.sft.steps and self.sft.dir else self.model.name
+
+    def by_set(self) -> dict[str | None, Self]:
+        """The config under which each task set's episodes run and are graded, by the set's name."""
+        agents = {task_set.name: self.agent.with_keys(task_set.agent) for task_set in self.tasks.sets}
+        return {
+            name: self.model_copy(
+                update={"tasks": self.tasks.of_set(name), "agent": agents.get(name or "", self.agent)}
+            )
+            for name in self.tasks.set_names
+        }
+
+    def programs(self) -> list[Harness]:
+        """The harnesses of all task sets that are external programs."""
+        return [harness for config in self.by_set().values() for harness in config.agent.programs()]
+
+    @model_validator(mode="after")
+    def _each_set_has_a_valid_agent(self) -> Self:
+        for task_set in self.tasks.sets:
+            try:
+                self.agent.with_keys(task_set.agent)
+            except ValidationError as error:
+                raise ValueError(f"the set {task_set.name} has a bad agent: {first_problem(error)}") from error
+        return self
 
     @model_validator(mode="after")
     def _staleness_bound_is_reachable(self) -> Self:

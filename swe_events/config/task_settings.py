@@ -5,11 +5,11 @@ one small change, which good tests should fail. `run` and `tasks check` are `swe
 """
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from swe_events.config.section import Function, Section
+from swe_events.config.section import Function, Name, Section
 
 
 def _absolute(path: Path) -> Path:
@@ -22,23 +22,56 @@ AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
 Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
+class TaskSetConfig(Section):
+    """One entry of `tasks.sets`. A key that is unset has the value that it has in `[tasks]`."""
+
+    name: Name
+    weight: float = Field(1, gt=0)
+    """Its share of the groups, against the others' weights."""
+    file: Path | None = None
+    builtin: Literal["functions", "repositories"] | None = None
+    held_out_share: float | None = Field(None, ge=0, lt=1)
+    reward: Function | None = None
+    reward_weights: dict[Name, float] | None = None
+    reward_with_tests: bool | None = None
+    pass_part: Name | None = None
+    agent: dict[str, Any] = Field({})
+    """The keys of `[agent]` that differ for this set."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.file is None) == (self.builtin is None):
+            raise ValueError(f"give the set {self.name} either a file or a builtin")
+        return self
+
+
 class TasksConfig(Section):
-    """`[tasks]`: the task set, its reward, and the checks of `tasks check`."""
+    """`[tasks]`: the task sets, their rewards, and the checks of `tasks check`."""
 
     file: Path | None = None
-    """A file of tasks, or a folder of Harbor tasks. If unset, a built-in set."""
+    """A file of tasks, a folder of Harbor tasks or a Hugging Face data set. A list makes `sets`. If unset, built in."""
+    sets: list[TaskSetConfig] = Field([], max_length=100)
+    """Several task sets in place of `file`, each with a `name` and a `weight`. docs/tasks.md lists a set's keys."""
     builtin: Literal["functions", "repositories"] = "functions"
     """Which built-in set: one-line functions to complete, or small repositories with a bug to fix."""
     held_out_share: float = Field(0.1, ge=0, lt=1)
     """The share of a file's tasks kept for evaluation, if none of them names its `split`."""
     reward: Function | None = None
     """Your reward as `module:function`, called as `function(task, completion)`. If unset, passing the tests earns 1."""
+    reward_weights: dict[Name, float] = Field({})
+    """If your reward returns named parts, the weight of each. A part that is not listed has the weight 1."""
+    reward_with_tests: bool = False
+    """Run the task's tests too, and add their verdict to your reward as the part `tests`."""
+    pass_part: Name | None = None
+    """The part of the reward that must reach 1 for an episode to pass. If unset, the tests, or else the sum."""
     import_path: Path | None = None
     """A folder to import your own functions from, besides the working directory. If unset, the config's folder."""
     reward_timeout_s: float = Field(300, gt=0)
     """An episode is dropped if your reward function takes longer than this."""
     rules: Path | None = None
     """A TOML file of rules against cheating, which adds to the built-in ones."""
+    order: Literal["shuffled", "by_signal"] = "shuffled"
+    """`by_signal` samples a task in proportion to the spread of its recent groups' rewards, in place of cooldowns."""
     rest_after: int = Field(2, ge=0)
     """Skip a task for a cooldown after this many groups in a row whose rewards were all equal. 0 disables cooldowns."""
     rest_laps: int = Field(2, ge=1)
@@ -55,6 +88,34 @@ class TasksConfig(Section):
     """Episodes that `tasks check --difficulty` samples for each task."""
     pass_rate_band: tuple[Proportion, Proportion] = (0.01, 0.5)
     """`tasks check --difficulty` keeps the tasks whose pass rate lies in this range, ends included."""
+
+    def of_set(self, name: str | None) -> Self:
+        """These settings with those of the named set in their place. Unchanged if no set has that name."""
+        for task_set in self.sets:
+            if task_set.name == name:
+                own = {key: value for key, value in task_set if value is not None and key in TasksConfig.model_fields}
+                return self.model_copy(update={"file": None} | own)
+        return self
+
+    def each_set(self) -> list[Self]:
+        return [self.of_set(name) for name in self.set_names]
+
+    @property
+    def set_names(self) -> list[str | None]:
+        """The name of each set. Without `sets` there is one set, whose name is None."""
+        return [task_set.name for task_set in self.sets] or [None]
+
+    @property
+    def runs_tests(self) -> bool:
+        return not self.reward or self.reward_with_tests
+
+    @model_validator(mode="after")
+    def _sets_are_distinct(self) -> Self:
+        if len(set(self.set_names)) < len(self.sets):
+            raise ValueError(f"two sets are called {max(self.set_names, key=self.set_names.count)}; rename one")
+        if self.sets and self.file:
+            raise ValueError("with tasks.sets, give file in each of those, and not as tasks.file")
+        return self
 
     @field_validator("pass_rate_band")
     @classmethod

@@ -48,7 +48,7 @@ class Inspector:
         task = candidate.task
         found: dict[str, Any] = {"has_reference": task.solution is not None}
         try:
-            if flaw := find_flaw(task, need_tests=not self.config.tasks.reward):
+            if flaw := find_flaw(task, need_tests=self.config.tasks.runs_tests):
                 raise _Rejected("broken-tests", flaw)
             if task.solution is not None:
                 await self._reference_passes(task, task.solution, candidate.tries)

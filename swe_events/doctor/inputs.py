@@ -3,8 +3,9 @@
 A harness is the external agent program in `agent.command`. The device map is the `devices` config section.
 """
 
+from functools import partial
+
 from swe_events.config import Config
-from swe_events.config.functions import import_function
 from swe_events.doctor.blocking import in_thread
 from swe_events.doctor.findings import Findings
 from swe_events.launcher.devices import check_devices
@@ -13,6 +14,7 @@ from swe_events.models.auto_classes import check_trust
 from swe_events.models.experts import expert_shape
 from swe_events.models.hub import check_model, read_config
 from swe_events.rollout.agents.harness import Program
+from swe_events.rollout.grading.own_reward import import_reward
 from swe_events.tasks.cheating import load_rules
 from swe_events.tasks.splits import load_tasks
 
@@ -29,12 +31,11 @@ async def check_tasks(config: Config, findings: Findings) -> None:
         else:
             tasks = await in_thread(lambda: load_tasks(config.tasks))
             check.ok(f"{len(tasks.train):,} to train on, {len(tasks.held_out):,} held out")
-    if reward := config.tasks.reward:
+    for with_reward in {each.reward: each for each in config.tasks.each_set() if each.reward}.values():
         with findings.check("reward", "check tasks.reward and tasks.import_path", _SLOW_CHECK_FACTOR) as check:
-            folder = config.tasks.import_path
-            await in_thread(lambda: import_function("tasks.reward", reward, folder, "task", "completion"))
-            check.ok(f"{reward} can be imported")
-    for harness in config.agent.programs():
+            await in_thread(partial(import_reward, with_reward))
+            check.ok(f"{with_reward.reward} can be imported")
+    for harness in config.programs():
         with findings.check("harness", "check agent.command") as check:
             program = Program.of(harness, config.tasks.import_path)
             if not program.is_installed:

@@ -30,14 +30,14 @@ _USER_NAMESPACES_FIX = "allow user namespaces, which in a container takes the `w
 async def check_sandbox(config: Config, findings: Findings) -> None:
     """Check the sandbox that runs the model's code, and bubblewrap and the container engine if they are needed."""
     with findings.check("answers", "use Linux 6.2 or later with Landlock, or install bubblewrap") as check:
-        if config.tasks.reward:
+        if not any(tasks.runs_tests for tasks in config.tasks.each_set()):
             check.skip("tasks.reward scores the answers")
         else:
             async with open_sandbox(config.sandbox) as sandbox:
                 check.ok(f"{sandbox.backend} keeps code from files, the network and new processes")
     repositories = await _repositories(config.tasks, findings.timeout_s)
     needs_container = [repository.needs_container for repository in repositories]
-    if not all(needs_container) or (config.agent.programs() and not repositories):
+    if not all(needs_container) or (config.programs() and not repositories):
         with findings.check("workspaces", _USER_NAMESPACES_FIX) as check:
             installed("git")
             await _run_in_workspace(config.sandbox, findings.timeout_s)

@@ -7,10 +7,12 @@ numbered set of weights that the trainer published.
 import json
 import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import anyio
 import orjson
@@ -35,6 +37,11 @@ from swe_events.weights.chain import write_version
 
 _CONCURRENT_TASKS = 96
 """How many tasks are sampled at once: enough to keep the inference engine's batches full."""
+_REWARD_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("reward_weights", "reward_with_tests", "pass_part"), True),
+    "sets": {"__all__": {"name", "reward", "reward_weights", "reward_with_tests", "pass_part", "agent"}},
+}
+"""The keys of `[tasks]`, besides `reward`, that change what an evaluation finds."""
 
 
 class VersionChanged(RunError):
@@ -127,7 +134,12 @@ def summarise(outcomes: TaskResults, tasks: TaskSet, version: int) -> Evaluation
     held_out = _pass_rate([outcomes[task.id] for task in tasks.held_out])
     unseen = _pass_rate([outcomes[task.id] for task in tasks.unseen]) if tasks.unseen else None
     samples = len(outcomes[tasks.held_out[0].id].sampled)
-    return Evaluation(**dict(held_out), version=version, samples=samples, unseen=unseen)
+    by_set = defaultdict(list)
+    for task in tasks.held_out:
+        if task.task_set:
+            by_set[task.task_set].append(outcomes[task.id])
+    sets = {name: _pass_rate(own) for name, own in by_set.items() if any(each.pass_at(1) is not None for each in own)}
+    return Evaluation(**dict(held_out), version=version, samples=samples, unseen=unseen, sets=sets)
 
 
 def record_evaluation(store: Store, config: Config, tasks: TaskSet, version: int, outcomes: TaskResults) -> Evaluation:
@@ -162,6 +174,9 @@ def evaluation_key(config: Config, tasks: TaskSet, version: int) -> str:
     ]
     if config.agent != shell_only:
         inputs.append(config.agent.model_dump_json(exclude=unused))
+    rewards = config.tasks.model_dump_json(include=_REWARD_SETTINGS, exclude_defaults=True)
+    if rewards != "{}":
+        inputs.append(rewards)
     return f"{EVALUATIONS}/{version:08d}-{xxhash.xxh3_64_hexdigest(orjson.dumps(inputs))}.json"
 
 

@@ -10,9 +10,12 @@ from swe_events.events.segments import Segment, restored
 from swe_events.events.task import Task
 
 MAX_GROUP_SIZE = 1024
+MAX_REWARD = 1e9
+MAX_REWARD_PARTS = 100
 DURABLE_ATTEMPT = "durable"
 """The attempt of a group that is continued after a crash, and not sampled again. Its old tokens do not drop it."""
 Attempt = Annotated[str, Field(pattern=r"^[0-9a-z]{1,32}$")]
+Reward = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)]
 
 
 def trajectory_id(group: int, attempt: str, index: int) -> str:
@@ -156,10 +159,14 @@ class Trajectory(Event):
     task_id: str
     task_hash: str
     """A hash of the task's content, without its id and split."""
+    task_set: str | None = None
+    """The name of the task's set, in a run that has several."""
     completion: str
     """The graded text, for people to read. Training uses only the token ids."""
-    reward: Annotated[float, Field(ge=-1e9, le=1e9)] | None
+    reward: Reward | None
     """The grader's reward, before any length penalty. Null exactly when `failure` is set."""
+    reward_parts: dict[str, Reward] = Field({}, max_length=MAX_REWARD_PARTS)
+    """If the reward is a weighted sum of named parts, each part before its weight."""
     verdict: Verdict | None = None
     failure: Failure | None = None
     finish_reason: str

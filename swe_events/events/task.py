@@ -53,14 +53,16 @@ class Task(BaseModel):
     """`held_out` and `unseen` tasks are only evaluated. `unseen` is for kinds of task that are never trained on."""
     repository: Repository | None = None
     """If set, the prompt is an instruction, and an agent's changes to this repository are graded."""
+    task_set: str | None = Field(None, max_length=100)
+    """The name of the set that the task belongs to. Each set has curves of its own."""
 
     @property
     def is_held_out(self) -> bool:
         return self.split in ("held_out", "unseen")
 
     def content_hash(self) -> str:
-        """A hash of the task's content, without its id and split."""
-        content = self.model_dump(mode="json", exclude={"id", "split"}, exclude_defaults=True)
+        """A hash of the task's content, without its id, split and set."""
+        content = self.model_dump(mode="json", exclude={"id", "split", "task_set"}, exclude_defaults=True)
         return xxhash.xxh3_64_hexdigest(orjson.dumps(content, option=orjson.OPT_SORT_KEYS))
 
     def code_prefix(self) -> str | None:

@@ -15,6 +15,21 @@ EQUAL_REWARDS = "equal_rewards"
 """The drop reason for DAPO's dynamic sampling. It is a normal part of training, and no sign of trouble."""
 
 
+class ObjectiveSettings(Part):
+    """What `trainer.objective` and the keys that override it came to."""
+
+    loss: str = "cispo"
+    """The built-in loss that is used unless `trainer.loss` names another."""
+    advantage_scale: Literal["none", "group", "batch"] = "none"
+    loss_mean: Literal["token", "episode", "prompt", "constant"] = "token"
+    constant_length: int = 1
+    """With a `constant` mean, what each episode's summed loss is divided by."""
+    counts_equal_groups: bool = True
+    """Whether groups without a gradient count in the mean, and in the batch's standard deviation."""
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+
+
 class StepSettings(Part):
     """Everything besides the batch and the trainer's state that decides a step's result. Most are `[trainer]` keys."""
 
@@ -29,12 +44,13 @@ class StepSettings(Part):
     replay_keep_sets: bool = True
     kl_weight: float = 0
     importance: Literal["truncate", "mask", "off"] = "truncate"
-    importance_level: Literal["token", "sequence"] = "token"
+    importance_level: Literal["token", "sequence_mean", "sequence"] = "token"
     min_ratio: float = 0.5
     advantage: str | None = None
     """The value of `trainer.advantage`. Null means the default advantage function."""
     loss: str | None = None
-    """The value of `trainer.loss`. Null means the default loss."""
+    """The value of `trainer.loss`. Null means the objective's loss."""
+    objective: ObjectiveSettings = ObjectiveSettings()
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     """The precision of the layers' matrix products."""
     arithmetic: int = 1
@@ -135,6 +151,12 @@ class Metrics(Part):
     """The mean reward of the batch's episodes."""
     sampled_reward: float | None = None
     """The mean reward including groups dropped for equal rewards since the last step. Null if none was dropped."""
+    reward_by_set: dict[str, float] = Field({})
+    """The mean reward of the batch's episodes from each task set."""
+    share_by_set: dict[str, float] = Field({})
+    """Each task set's share of the batch's episodes."""
+    reward_parts: dict[str, float] = Field({})
+    """The mean of each named part of the reward, before its weight, over the episodes that have it."""
     entropy: float
     """Mean negative log-prob of all sampled tokens, which estimates the sampler's entropy."""
     kl_mismatch: float | None

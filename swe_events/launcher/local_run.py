@@ -91,7 +91,7 @@ async def _check_before_downloads(config: Config, say: Say) -> None:
     Objective.from_config(config)
     if config.monitor.with_run:
         sinks_named_in(config.monitor)
-    for harness in config.agent.programs():
+    for harness in config.programs():
         Program.of(harness, config.tasks.import_path)
     open_store(config).check()
     async with open_grader(config):

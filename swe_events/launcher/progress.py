@@ -55,10 +55,11 @@ def format_size(size: int) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
-def describe(evaluation: Evaluation) -> list[str]:
-    """A line for each split of an evaluation, with its pass rate and 95% interval."""
+def describe(evaluation: Evaluation, model: str | None = None) -> list[str]:
+    """A line for each split of an evaluation, with its pass rate and 95% interval. A `model` has no version."""
+    subject = model or f"version {evaluation.version}"
     return [
-        f"{label} pass rate of version {evaluation.version}: {rate.pass_rate:.1%} "
+        f"{label} pass rate of {subject}: {rate.pass_rate:.1%} "
         f"(95% interval {rate.low:.1%} to {rate.high:.1%}), greedy {rate.greedy_pass_rate:.1%}, on {rate.tasks} tasks"
         + (f"; {rate.ungraded} more could not be scored" if rate.ungraded else "")
         for label, rate in _splits(evaluation).items()
@@ -67,13 +68,16 @@ def describe(evaluation: Evaluation) -> list[str]:
 
 def compare(before: Evaluation, after: Evaluation) -> list[str]:
     """A line for each split, with its pass rate before and after training."""
+    later = _splits(after)
     return [
         f"{label} pass rate: {old.pass_rate:.1%} before, {new.pass_rate:.1%} after "
         f"(greedy {old.greedy_pass_rate:.1%} to {new.greedy_pass_rate:.1%}; {new.tasks} tasks)"
-        for (label, old), new in zip(_splits(before).items(), _splits(after).values(), strict=False)
+        for label, old in _splits(before).items()
+        if (new := later.get(label))
     ]
 
 
 def _splits(evaluation: Evaluation) -> dict[str, PassRate]:
     """The pass rates by label. "Unseen" tasks are held out too, but of kinds that never occur in training."""
-    return {"Held-out": evaluation} | ({"Unseen": evaluation.unseen} if evaluation.unseen else {})
+    sets = {f"Set {name}: held-out": rate for name, rate in evaluation.sets.items()}
+    return {"Held-out": evaluation} | sets | ({"Unseen": evaluation.unseen} if evaluation.unseen else {})

@@ -12,7 +12,7 @@ from swe_events.runs.downloads import Say
 
 async def require_a_passing_reference(config: Config, tasks: Sequence[Task], say: Say) -> None:
     """Raise `RunError` if none of `tasks.check_references` solutions passes. A user's reward has no such meaning."""
-    solved = [] if config.tasks.reward else [task for task in tasks if task.solution is not None]
+    solved = [task for task in tasks if task.solution is not None and not config.tasks.of_set(task.task_set).reward]
     sample = random.Random(config.seed).sample(solved, min(len(solved), config.tasks.check_references))
     if not sample:
         return

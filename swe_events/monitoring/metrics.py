@@ -13,6 +13,13 @@ from swe_events.monitoring.timeline import Timeline
 
 Values = Mapping[Any, float | None] | float | None
 """A metric's single value, or a map from each tuple of label values to a value."""
+_NAMED_CURVES = (
+    ("set_reward", "set_reward", "set", "The mean reward on a task set, in the last batch that had it."),
+    ("set_share_ratio", "set_share", "set", "A task set's share of the last batch that had it."),
+    ("set_held_out_pass_ratio", "set_held_out", "set", "The newest held-out pass rate on a task set."),
+    ("reward_part", "reward_part", "part", "The mean of a named part of the reward, in the last batch that had it."),
+)
+"""A metric's name, the family of curves that it shows, its label and its meaning."""
 
 
 class StateCollector(Collector):
@@ -47,6 +54,8 @@ def _training_metrics(overview: Overview, timeline: Timeline) -> Iterator[Metric
         yield _family(
             "staleness_steps", "Mean age, in steps, of the weights that sampled the last batch.", last.metrics.staleness
         )
+    for name, curves, label, meaning in _NAMED_CURVES:
+        yield _family(name, meaning, {(key,): value for key, value in timeline.latest_under(curves).items()}, label)
     if ledger := overview.ledger:
         yield _family("trajectories_trained_total", "Trajectories trained.", ledger["trained"])
         dropped = {(reason,): count for reason, count in ({"stale": 0} | ledger["dropped"]).items()}

@@ -6,9 +6,11 @@ numbered set of weights that the trainer published.
 
 import itertools
 import statistics
+from collections import defaultdict
 from typing import NamedTuple
 
 from swe_events.events import DeadLetter, EngineStatus, Event, Metrics, Step, TrainerStarted, VersionPublished
+from swe_events.run_state.curves import evaluation_values, step_values
 from swe_events.run_state.engine_registry import EngineRegistry
 from swe_events.run_state.evaluations import Evaluation
 from swe_events.run_state.ledger import Ledger
@@ -52,7 +54,8 @@ class Timeline:
         """By (cluster, engine), the seconds for which the engine's last weight update paused generation."""
         self.sampled_tokens = 0
         self.delta_bytes = 0
-        self._by_version: dict[str, dict[int, float]] = {"pause": {}, "held_out": {}}
+        self.evaluations: dict[int, Evaluation] = {}
+        self._by_version = defaultdict[str, dict[int, float]](dict)
         """Values by curve, then by version. A value is added to `points` once the step of its version is known."""
 
     def add(self, event: Event) -> None:
@@ -68,7 +71,9 @@ class Timeline:
             self.starts.append(event)
 
     def add_evaluation(self, evaluation: Evaluation) -> None:
-        self._plot_at_version("held_out", evaluation.version, evaluation.pass_rate)
+        self.evaluations[evaluation.version] = evaluation
+        for curve, value in evaluation_values(evaluation).items():
+            self._plot_at_version(curve, evaluation.version, value)
 
     @property
     def step(self) -> int:
@@ -87,6 +92,11 @@ class Timeline:
     @property
     def is_finished(self) -> bool:
         return bool(self.starts) and self.step >= self.setting("steps") > 0
+
+    def latest_under(self, family: str) -> dict[str, float]:
+        """The latest value of each curve called `<family>/<name>`, by name."""
+        points = sorted((point for point in self.points if point.curve.startswith(f"{family}/")), key=lambda p: p.step)
+        return {point.curve.partition("/")[2]: point.value for point in points}
 
     def setting(self, key: str) -> int:
         """An integer config value, as the trainer reported it at its latest start, or 0 if it is unknown."""
@@ -122,15 +132,8 @@ class Timeline:
         self.ledger.add(step)
         self.sampled_tokens += metrics.sampled_tokens
         gap_s = at - self.steps[step.step - 1].at if step.step - 1 in self.steps else 0
-        values = {
-            "reward": metrics.mean_sampled_reward,
-            "entropy": metrics.entropy,
-            "kl_mismatch": metrics.kl_mismatch,
-            "staleness": metrics.staleness,
-            "throughput": metrics.sampled_tokens / gap_s if gap_s > 0 else None,
-            "delta_bytes": step.delta_bytes,
-        }
-        self.points += [Point(curve, step.step, value) for curve, value in values.items() if value is not None]
+        values = step_values(step) | ({"throughput": metrics.sampled_tokens / gap_s} if gap_s > 0 else {})
+        self.points += [Point(curve, step.step, value) for curve, value in values.items()]
 
     def _add_version(self, published: VersionPublished) -> None:
         if published.version in self.versions:

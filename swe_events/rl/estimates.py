@@ -50,8 +50,19 @@ def mean_difference(by_task: Sequence[float]) -> Estimate:
 
     The interval is computed with two extra differences, +1 and -1, so that it is not too narrow when few tasks differ.
     """
-    padded = [*by_task, 1, -1]
     value = statistics.fmean(by_task)
-    centre = statistics.fmean(padded)
-    margin = _Z_95 * statistics.pstdev(padded) / math.sqrt(len(padded))
+    centre, error = _padded_mean(by_task)
+    margin = _Z_95 * error
     return Estimate(value=value, low=max(-1, min(value, centre - margin)), high=min(1, max(value, centre + margin)))
+
+
+def paired_p_value(by_task: Sequence[float]) -> float:
+    """The two-sided p-value for a mean difference of 0. It is below 0.05 when `mean_difference` leaves out 0."""
+    centre, error = _padded_mean(by_task)
+    return math.erfc(abs(centre) / error / math.sqrt(2))
+
+
+def _padded_mean(differences: Sequence[float]) -> tuple[float, float]:
+    """The mean and its standard error, with one more win and one more loss."""
+    padded = [*differences, 1, -1]
+    return statistics.fmean(padded), statistics.pstdev(padded) / math.sqrt(len(padded))

@@ -37,7 +37,7 @@ class LossOutputs:
     """What a loss returns for its inputs."""
 
     token_losses: Tensor
-    """[tokens]. The learner averages them over all sampled tokens of the batch."""
+    """[tokens]. The learner averages them over the batch, as `trainer.loss_mean` says."""
     metrics: Mapping[str, float | Tensor] = field(default_factory=dict)
     """Totals that the trainer sums over the step and logs. `clipped_tokens` becomes the metric `clipped_share`.
 
@@ -60,12 +60,36 @@ def cispo(inputs: LossInputs) -> LossOutputs:
         return LossOutputs(token_losses, {"clipped_tokens": 0})
     if settings.importance_level == "sequence":
         log_ratios = sequence_log_ratios(log_ratios, inputs.sequences)
+    elif settings.importance_level == "sequence_mean":
+        log_ratios = mean_log_ratios(log_ratios, inputs.sequences)
     if settings.importance == "mask":
         weights = masked_ratios(log_ratios, settings.min_ratio, settings.max_ratio)
     else:
         weights = truncated_ratios(log_ratios, settings.max_ratio)
     token_losses = policy_gradient_loss(inputs.log_probs, weights, inputs.advantages)
     return LossOutputs(token_losses, {"clipped_tokens": (weights != log_ratios.exp()).sum()})
+
+
+def ppo(inputs: LossInputs) -> LossOutputs:
+    """PPO's clipped surrogate (https://arxiv.org/abs/1707.06347), which GRPO, Dr. GRPO and DAPO share."""
+    return _clipped_surrogate(inputs.log_probs - inputs.engine_log_probs, inputs)
+
+
+def gspo(inputs: LossInputs) -> LossOutputs:
+    """GSPO (https://arxiv.org/abs/2507.18071): PPO's surrogate on the geometric mean of a sequence's ratios.
+
+    This is the paper's GSPO-token form. It has the same value and gradient, and lets a stale token be masked by itself.
+    """
+    own_gradient = inputs.log_probs - inputs.log_probs.detach()
+    return _clipped_surrogate(mean_log_ratios(inputs.log_ratios, inputs.sequences) + own_gradient, inputs)
+
+
+def _clipped_surrogate(log_ratios: Tensor, inputs: LossInputs) -> LossOutputs:
+    objective = inputs.settings.objective
+    ratios = log_ratios.exp()
+    unclipped = ratios * inputs.advantages
+    clipped = ratios.clamp(1 - objective.clip_low, 1 + objective.clip_high) * inputs.advantages
+    return LossOutputs(-torch.minimum(unclipped, clipped), {"clipped_tokens": (clipped < unclipped).sum()})
 
 
 def policy_gradient_loss(log_probs: Tensor, weights: Tensor, advantages: Tensor) -> Tensor:
@@ -85,8 +109,13 @@ def masked_ratios(log_ratios: Tensor, min_ratio: float, max_ratio: float) -> Ten
 
 
 def sequence_log_ratios(log_ratios: Tensor, sequences: Tensor) -> Tensor:
-    """Give each token the sum of its sequence's log-ratios. GSPO (https://arxiv.org/abs/2507.18071) uses the mean."""
+    """Give each token the sum of its sequence's log-ratios."""
     return torch.zeros_like(log_ratios).index_add(0, sequences, log_ratios)[sequences]
+
+
+def mean_log_ratios(log_ratios: Tensor, sequences: Tensor) -> Tensor:
+    """Give each token the mean of its sequence's log-ratios, which unlike their sum does not grow with its length."""
+    return sequence_log_ratios(log_ratios, sequences) / sequence_log_ratios(torch.ones_like(log_ratios), sequences)
 
 
 def replayed_log_probs(kept_logits: Tensor, sampled: Tensor) -> Tensor:

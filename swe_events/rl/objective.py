@@ -23,9 +23,12 @@ if TYPE_CHECKING:
 
 LOSSES = {
     "cispo": "swe_events.rl.losses:cispo",
+    "ppo": "swe_events.rl.losses:ppo",
+    "gspo": "swe_events.rl.losses:gspo",
 }
 """The built-in losses, by the name that `trainer.loss` takes."""
-DEFAULT_LOSS = "cispo"
+_PROPORTIONAL_TO_ADVANTAGE = (None, "cispo", "ppo", "gspo")
+"""The values of `trainer.loss` under which an episode with zero advantage has no gradient."""
 _HOOK_PARAMETERS = ("log_probs", "engine_log_probs", "advantages", "sequences")
 
 
@@ -67,12 +70,17 @@ def built_in_loss(name: str) -> "Loss":
     return lambda inputs: pkgutil.resolve_name(LOSSES[name])(inputs)
 
 
+def preset_loss(inputs: "LossInputs") -> "LossOutputs":
+    """The built-in loss that the step's recorded objective names."""
+    return built_in_loss(inputs.settings.objective.loss)(inputs)
+
+
 @dataclass(frozen=True)
 class Objective:
     """How a group's rewards become advantages, and how those become a loss."""
 
     advantage: Advantage = minus_mean
-    loss: "Loss" = built_in_loss(DEFAULT_LOSS)  # noqa: RUF009
+    loss: "Loss" = preset_loss
     needs_zero_advantages: bool = False
     """Whether an episode with zero advantage may still have a gradient, and so must go through the model."""
 
@@ -85,12 +93,12 @@ class Objective:
         if trainer.advantage:
             hook = import_function("trainer.advantage", trainer.advantage, import_path, "rewards")
             advantage = _advantage_from_hook(hook)
-        loss_name = trainer.loss or DEFAULT_LOSS
-        if ":" in loss_name:
-            loss = loss_from_hook(import_function("trainer.loss", loss_name, import_path, *_HOOK_PARAMETERS))
-        else:
-            loss = built_in_loss(loss_name)
-        return cls(advantage, loss, needs_zero_advantages=loss_name != DEFAULT_LOSS)
+        loss: Loss = preset_loss
+        if trainer.loss and ":" in trainer.loss:
+            loss = loss_from_hook(import_function("trainer.loss", trainer.loss, import_path, *_HOOK_PARAMETERS))
+        elif trainer.loss:
+            loss = built_in_loss(trainer.loss)
+        return cls(advantage, loss, needs_zero_advantages=trainer.loss not in _PROPORTIONAL_TO_ADVANTAGE)
 
 
 def _advantage_from_hook(hook: Callable[..., Any]) -> Advantage:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from swe_events.config import Config
 from swe_events.config.settings import TrainerConfig
 from swe_events.events import StepSettings
+from swe_events.rl.presets import objective_settings
 
 ARITHMETIC = 3
 """The version of the trainer's arithmetic. Raise it with any change that rounds a step differently."""
@@ -33,6 +34,7 @@ def step_settings(
     """
     rate = learning_rate(config.trainer, step, config.steps)
     chosen = {"learning_rate": rate, "compute_dtype": compute_dtype, "arithmetic": ARITHMETIC}
+    chosen["objective"] = objective_settings(config)
     if (config.trainer.stale_tokens or ("weight" if config.trainer.open_groups else "mask")) == "mask":
         fresh = (version for version, age in staleness.items() if age <= config.trainer.max_staleness)
         chosen["oldest_version"] = min(fresh, default=0)

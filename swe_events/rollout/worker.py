@@ -96,6 +96,7 @@ def _failed_attempt(assignment: Assignment, failure: Failure) -> Trajectory:
         group_size=1,
         task_id=assignment.task.id,
         task_hash=assignment.task.content_hash(),
+        task_set=assignment.task.task_set,
         completion="",
         reward=None,
         failure=failure,

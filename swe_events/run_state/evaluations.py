@@ -35,3 +35,5 @@ class Evaluation(PassRate):
     """Episodes sampled for each task."""
     unseen: PassRate | None
     """The pass rates on the `unseen` split: kinds of task that are never trained on."""
+    sets: dict[str, PassRate] = Field({})
+    """The pass rates on each task set's held-out tasks, in a run that has several."""

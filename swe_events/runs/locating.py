@@ -63,12 +63,6 @@ async def watch_until_done(
     This is for long reads. A local broker changes address when its run stops or resumes, and `work` is then cancelled
     and called again.
     """
-
-    async def cancel_when(is_over: Callable[[], bool], scope: anyio.CancelScope) -> None:
-        while not is_over():
-            await anyio.sleep(0.2)
-        scope.cancel()
-
     while True:
         async with _reach(run, overrides, say) as (config, borrowed), anyio.create_task_group() as tasks:
             if borrowed:
@@ -77,6 +71,12 @@ async def watch_until_done(
                 result = await work(bus)
             tasks.cancel_scope.cancel()
             return result
+
+
+async def cancel_when(is_over: Callable[[], bool], scope: anyio.CancelScope) -> None:
+    while not is_over():
+        await anyio.sleep(0.2)
+    scope.cancel()
 
 
 @asynccontextmanager

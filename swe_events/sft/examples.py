@@ -109,7 +109,7 @@ async def _demonstrations(
     """Make a scripted conversation that solves each of up to `most` training tasks, taken in shuffled order."""
     if "edit" not in config.agent.tools:
         raise RunError('demonstrations need the edit tool; add "edit" to agent.tools')
-    tasks = load_tasks(config.tasks.model_copy(update={"file": source})).train
+    tasks = load_tasks(config.tasks.model_copy(update={"file": source, "sets": []})).train
     examples: list[Example] = []
     say(f"Deriving demonstrations from {min(len(tasks), most or len(tasks))} training tasks")
     for task in random.Random(config.seed).sample(tasks, len(tasks)):

@@ -23,7 +23,7 @@ from pydantic import ValidationError
 from swe_events.bus.clients import PRODUCER_OPTIONS, broker_deadline, kafka_client
 from swe_events.bus.topics import KEEP_FOR_EVER, ensure_topics
 from swe_events.config import Config
-from swe_events.config.loading import CONFIG_FILE, to_config, to_settings, to_toml
+from swe_events.config.loading import CONFIG_FILE, REWARD_WEIGHT, to_config, to_settings, to_toml
 from swe_events.config.settings import KafkaConfig
 from swe_events.errors import RunError, first_problem, one_line
 from swe_events.events.wire import TOPICS
@@ -127,7 +127,9 @@ def _config(archive: ZipFile, index: ArchiveIndex, folder: Path) -> Config:
     cannot point the run at a broker, a store or an interpreter.
     """
     known = to_settings(Config())
-    given = to_config({key: value for key, value in index.settings.items() if key in known}, folder)
+    given = to_config(
+        {key: value for key, value in index.settings.items() if key in known or key.startswith(REWARD_WEIGHT)}, folder
+    )
     settings = layout.portable_settings(given) | {"name": index.name}
     if any(name.startswith("model/") for name in archive.namelist()):
         settings["model.name"] = "model"

@@ -3,7 +3,7 @@
 import atexit
 import logging
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +13,7 @@ from anyio.from_thread import start_blocking_portal
 
 from swe_events.errors import root_cause
 from swe_events.events import Event, wire
-from swe_events.runs.locating import watch_until_done
+from swe_events.runs.locating import cancel_when, watch_until_done
 from swe_events.streams.selection import Selection
 from swe_events.streams.tail import Tail
 
@@ -39,14 +39,24 @@ def subscribe(
     return _events(Path(run), kind, from_start, follow)
 
 
-def _events(run: Path, kind: type[Kind], from_start: bool, follow: bool) -> Generator[Kind, None, None]:
+def follow_until(run: Path, kind: type[Kind], is_over: Callable[[], bool]) -> Generator[Kind, None, None]:
+    """Yield a run's events of one type from the first, and wait for more until `is_over` says so."""
+    return _events(run, kind, True, True, is_over)
+
+
+def _events(
+    run: Path, kind: type[Kind], from_start: bool, follow: bool, is_over: Callable[[], bool] = lambda: False
+) -> Generator[Kind, None, None]:
     """The generator behind `subscribe`. It is separate so that `subscribe` checks its arguments when called."""
     send, receive = anyio.create_memory_object_stream[Event](_READ_AHEAD)
     tail = Tail(kind.topic, Selection(), send.send, log.warning, last=None if from_start else 0, follow=follow)
 
     async def read() -> None:
         with send:
-            await watch_until_done(run, (), log.warning, tail.read)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(cancel_when, is_over, tasks.cancel_scope)
+                await watch_until_done(run, (), log.warning, tail.read)
+                tasks.cancel_scope.cancel()
 
     seen: set[str] = set()
     with receive, ExitStack() as stack:

@@ -118,11 +118,18 @@ def _column(annotation: Any) -> _Column:
     if origin in (list, tuple) and len(set(arguments)) == 1:
         item = _column(arguments[0])
         return _Column(pa.list_(item.type), item.convert and (lambda values: [item.cell(value) for value in values]))
+    if origin is dict and [_column(argument).type for argument in arguments] == [pa.string(), pa.float64()]:
+        return _Column(pa.map_(pa.string(), pa.float64()))
     if annotation is datetime:
         return _Column(pa.timestamp("us", "UTC"))
     if annotation in _SCALARS:
         return _Column(_SCALARS[annotation])
-    if not origin and issubclass(annotation, BaseModel) and annotation.model_config.get("extra") != "allow":
+    if (
+        not origin
+        and annotation is not Any
+        and issubclass(annotation, BaseModel)
+        and annotation.model_config.get("extra") != "allow"
+    ):
         inner = _columns(annotation)
         return _Column(
             pa.struct({name: column.type for name, (_, column) in inner.items()}),

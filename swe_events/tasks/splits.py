@@ -24,18 +24,36 @@ class TaskSet:
 
 
 def load_tasks(config: TasksConfig) -> TaskSet:
-    """Read the configured task file, or generate a built-in set, and divide the tasks into splits."""
-    builtin = bug_fix_tasks if config.builtin == "repositories" else builtin_tasks
-    tasks = read_tasks(config.file, need_tests=config.reward is None) if config.file else builtin()
-    tasks = with_splits(tasks, config.held_out_share)
-    task_set = TaskSet(
+    """Read or generate the tasks of each configured set, and divide them into splits."""
+    tasks = all_tasks(config)
+    trained_sets = {task.task_set for task in tasks if not task.is_held_out}
+    for name in config.set_names:
+        if not (name in trained_sets if name else trained_sets):
+            file = config.of_set(name).file
+            raise RunError(f'every task in {file} is held out; give some of them "split": "train"')
+    return TaskSet(
         train=[task for task in tasks if task.split in ("train", None)],
         held_out=[task for task in tasks if task.split == "held_out"],
         unseen=[task for task in tasks if task.split == "unseen"],
     )
-    if not task_set.train:
-        raise RunError(f'every task in {config.file} is held out; give some of them "split": "train"')
-    return task_set
+
+
+def all_tasks(config: TasksConfig) -> list[Task]:
+    """The tasks of every set, each with its split and its set's name.
+
+    An id that an earlier set also has becomes `<set>/<id>`.
+    """
+    by_id: dict[str, Task] = {}
+    for name in config.set_names:
+        source = config.of_set(name)
+        builtin = bug_fix_tasks if source.builtin == "repositories" else builtin_tasks
+        tasks = read_tasks(source.file, need_tests=source.runs_tests) if source.file else builtin()
+        for task in with_splits(tasks, source.held_out_share):
+            task_id = task.id
+            while task_id in by_id:
+                task_id = f"{name}/{task_id}"
+            by_id[task_id] = task.model_copy(update={"id": task_id, "task_set": name}) if name else task
+    return list(by_id.values())
 
 
 def with_splits(tasks: list[Task], share: float) -> list[Task]:

@@ -96,7 +96,7 @@ class Learner:
         started = time.monotonic()
         batch = gather_summaries(held, self._ranks)
         score_all = bool(settings.kl_weight or self.objective.needs_zero_advantages)
-        selection = select(batch, self.objective.advantage, shaped_rewards, score_all=score_all)
+        selection = select(batch, self.objective.advantage, shaped_rewards, settings.objective, score_all=score_all)
         rank_batch, unique_tokens = self._partition(held, selection, settings)
         stats, grad_norm, skipped = self._train(rank_batch, settings)
         stats.unique_tokens = unique_tokens
@@ -141,6 +141,7 @@ class Learner:
             rank_batch.advantages,
             settings.micro_batch_tokens,
             weights if rank_batch.mean_position else np.ones_like,
+            loss_weights=rank_batch.loss_weights,
             skip_forced=settings.replay_keep_sets,
             method=self.policy.method,
         )

@@ -3,8 +3,8 @@
 import json
 import math
 import statistics
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -30,6 +30,8 @@ class EpisodeSummary(NamedTuple):
     tokens_by_version: list[tuple[int, int]]
     keep_set_sizes: dict[int, int]
     """How many sampled tokens have a keep-set of each size."""
+    task_set: str | None
+    reward_parts: dict[str, float]
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
@@ -37,7 +39,15 @@ class EpisodeSummary(NamedTuple):
         log_prob_sum = math.fsum(value for segment in trajectory.segments for value in segment.log_probs)
         sizes, counts = np.unique(episode.keep_sets.sizes, return_counts=True)
         histogram = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
-        return cls(trajectory.group, trajectory.reward or 0.0, log_prob_sum, tokens_by_version(trajectory), histogram)
+        return cls(
+            group=trajectory.group,
+            reward=trajectory.reward or 0.0,
+            log_prob_sum=log_prob_sum,
+            tokens_by_version=tokens_by_version(trajectory),
+            keep_set_sizes=histogram,
+            task_set=trajectory.task_set,
+            reward_parts=trajectory.reward_parts,
+        )
 
     @property
     def sampled_tokens(self) -> int:
@@ -109,8 +119,12 @@ def step_metrics(
     clipped_tokens = stats.loss_metrics.get("clipped_tokens")
     spans = (span for episode in batch for span in episode.tokens_by_version)
     stale_tokens = sum(count for version, count in spans if version < settings.oldest_version)
+    set_sizes = Counter(episode.task_set for episode in batch)
     return Metrics(
         reward=statistics.fmean(episode.reward for episode in batch),
+        reward_by_set=_means_by_name((episode.task_set, episode.reward) for episode in batch if episode.task_set),
+        share_by_set={name: size / len(batch) for name, size in set_sizes.items() if name},
+        reward_parts=_means_by_name(part for episode in batch for part in episode.reward_parts.items()),
         entropy=-math.fsum(episode.log_prob_sum for episode in batch) / tokens,
         kl_mismatch=_mean(stats.kl_mismatch, stats.scored_tokens),
         max_log_ratio=_if_finite(stats.max_log_ratio) if stats.scored_tokens else None,
@@ -134,6 +148,13 @@ def step_metrics(
         reference_kl=_mean(stats.reference_kl, stats.scored_tokens) if settings.kl_weight else None,
         train_s=train_s,
     )
+
+
+def _means_by_name(values: Iterable[tuple[str, float]]) -> dict[str, float]:
+    by_name = defaultdict(list)
+    for name, value in values:
+        by_name[name].append(value)
+    return {name: statistics.fmean(by_name[name]) for name in sorted(by_name)}
 
 
 def _median(counts: Counter[int]) -> float:

@@ -31,6 +31,7 @@ class SampledTokens:
     keep_sets: KeepSets
     engine_log_probs: NDArray[np.float32]
     advantages: NDArray[np.float32]
+    loss_weights: NDArray[np.float32]
     temperatures: NDArray[np.float32]
     segments: Indices
     """The number of the token's segment."""
@@ -38,7 +39,9 @@ class SampledTokens:
     """The weight version that sampled it."""
 
     @classmethod
-    def of(cls, episodes: Sequence[Episode], advantages: Sequence[float]) -> Self:
+    def of(
+        cls, episodes: Sequence[Episode], advantages: Sequence[float], loss_weights: Sequence[float] | None = None
+    ) -> Self:
         segments = [segment for episode in episodes for segment in episode.trajectory.segments]
         counts = [len(episode.keep_sets.sizes) for episode in episodes]
         temperatures = [episode.trajectory.sampling.temperature for episode in episodes]
@@ -52,6 +55,7 @@ class SampledTokens:
             ),
             engine_log_probs=np.array([value for segment in segments for value in segment.log_probs], np.float32),
             advantages=np.array(advantages, np.float32).repeat(counts),
+            loss_weights=np.array(loss_weights or [1] * len(episodes), np.float32).repeat(counts),
             temperatures=np.array(temperatures, np.float32).repeat(counts),
             segments=np.arange(len(segments)).repeat([len(segment.log_probs) for segment in segments]),
             versions=versions.repeat(span_lengths),
@@ -90,6 +94,7 @@ def pack(
     max_tokens: int,
     weights: Weights = np.ones_like,
     *,
+    loss_weights: Sequence[float] | None = None,
     skip_forced: bool = False,
     method: Method = Method.TREE,
 ) -> PackedBatch:
@@ -109,7 +114,7 @@ def pack(
     micro_batches = [
         MicroBatch(chunk, predicted[n], rows[predicted[n]], completed[n]) for n, chunk in enumerate(tree.chunks)
     ]
-    return PackedBatch(tree, SampledTokens.of(episodes, advantages), micro_batches)
+    return PackedBatch(tree, SampledTokens.of(episodes, advantages, loss_weights), micro_batches)
 
 
 def token_tree(episodes: Sequence[Episode], *, skip_forced: bool = False) -> PrefixTree:

@@ -15,7 +15,9 @@ import safetensors.numpy
 from pydantic import TypeAdapter
 
 from swe_events.events import ExpertChoices, KeepSets, Trajectory, wire
+from swe_events.events.training import ObjectiveSettings
 from swe_events.models.prefix_tree import PrefixTree
+from swe_events.rl.normalisation import loss_weights, scaled_advantages
 from swe_events.rl.objective import Advantage, group_advantages
 from swe_events.trainer.distributed import Ranks
 from swe_events.trainer.episode import Episode
@@ -42,6 +44,8 @@ class RankBatch:
     """Whether to run the backward pass. False if the whole batch would give no gradient."""
     mean_position: int = 0
     """If not 0, the mean position of the whole batch's tokens. Micro-batches that lie deeper get fewer tokens."""
+    loss_weights: list[float] | None = None
+    """What each episode's token losses are multiplied by. If None, 1."""
 
 
 class Selection(NamedTuple):
@@ -49,6 +53,8 @@ class Selection(NamedTuple):
 
     advantages: dict[int, float]
     """By the episode's index in the batch."""
+    loss_weights: list[float]
+    """One for every episode of the batch."""
     batch_tokens: int
     learning: bool
 
@@ -90,7 +96,12 @@ def gather_summaries(held: Held, ranks: Ranks) -> list[EpisodeSummary]:
 
 
 def select(
-    batch: Sequence[EpisodeSummary], rule: Advantage, shaped: Sequence[float] | None, *, score_all: bool
+    batch: Sequence[EpisodeSummary],
+    rule: Advantage,
+    shaped: Sequence[float] | None,
+    objective: ObjectiveSettings,
+    *,
+    score_all: bool,
 ) -> Selection:
     """Compute advantages within each group. Any `shaped` (length-penalised) rewards replace the grader's.
 
@@ -98,12 +109,15 @@ def select(
     """
     groups = [episode.group for episode in batch]
     advantages = group_advantages(shaped or [episode.reward for episode in batch], groups, rule)
+    advantages = scaled_advantages(advantages, groups, objective)
+    lengths = [episode.sampled_tokens for episode in batch]
+    weights = loss_weights(advantages, groups, lengths, objective)
     chosen = [index for index, advantage in enumerate(advantages) if advantage or score_all]
     learning = bool(chosen)
     if not learning:  # Score one group anyway, so that a mismatch between engine and trainer is still measured.
         chosen = [index for index, group in enumerate(groups) if group == groups[0]]
-    tokens = max(1, sum(episode.sampled_tokens for episode in batch))  # The loss is divided by it.
-    return Selection({index: float(advantages[index]) for index in chosen}, tokens, learning)
+    tokens = max(1, sum(lengths))  # The loss is divided by it.
+    return Selection({index: float(advantages[index]) for index in chosen}, weights, tokens, learning)
 
 
 def partition_batch(
@@ -123,8 +137,14 @@ def partition_batch(
         # Ranks wait for each other in every pass, so their passes should be equally long.
         mean_position = mean_position_of(groups)
     own = dict(sorted(_send_to_parts(scored, parts, ranks).items()))
-    advantages = [selection.advantages[index] for index in own]
-    rank_batch = RankBatch(list(own.values()), advantages, selection.batch_tokens, selection.learning, mean_position)
+    rank_batch = RankBatch(
+        episodes=list(own.values()),
+        advantages=[selection.advantages[index] for index in own],
+        batch_tokens=selection.batch_tokens,
+        learning=selection.learning,
+        mean_position=mean_position,
+        loss_weights=[selection.loss_weights[index] for index in own],
+    )
     return rank_batch, _count_unique(tree_of(list(scored.values())), ranks)
 
 

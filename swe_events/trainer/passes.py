@@ -190,7 +190,8 @@ class Passes:
         )
         outputs = self._loss(inputs)
         is_stale = sampled.versions[indices] < self._settings.oldest_version
-        loss = outputs.token_losses.masked_fill(self._to_device(is_stale), 0).sum()
+        weighted = outputs.token_losses * self._to_device(sampled.loss_weights[indices])
+        loss = weighted.masked_fill(self._to_device(is_stale), 0).sum()
         if self._rank_batch.learning:
             self._log_prob_gradients[on_device] = torch.autograd.grad(loss, log_probs)[0]
         if self._ranks.context.rank == 0:  # All ranks of a group compute the same loss, so only one counts it.

@@ -40,10 +40,12 @@ async def test_trainer_sees_the_sampled_ids_even_where_the_tokenizer_would_merge
     [episode, *_] = [
         each for each in episodes if pair in zip(each.sampled_tokens(), each.sampled_tokens()[1:], strict=False)
     ]
-    assert agent.engine_pool.tokenizer.encode(agent.engine_pool.tokenizer.decode(list(pair))) == [WORDS.index(" fg")]
+    assert agent.single_turn.engine_pool.tokenizer.encode(
+        agent.single_turn.engine_pool.tokenizer.decode(list(pair))
+    ) == [WORDS.index(" fg")]
     tree, sampled, _ = pack([episode], [1], 512)
     assert sampled.ids.tolist() == episode.sampled_tokens()
-    expected = agent.engine_pool.tokenizer.prompt_ids(RAMBLE) + episode.sampled_tokens()
+    expected = agent.single_turn.engine_pool.tokenizer.prompt_ids(RAMBLE) + episode.sampled_tokens()
     assert tree.tokens(tree.chunks[0]).tolist() == expected[:-1]
 
 

@@ -249,13 +249,13 @@ async def test_harness_that_loops_hangs_or_crashes_is_graded(make_config, tmp_pa
 
 async def test_waiting_for_the_model_is_not_held_against_the_harness(make_config, tmp_path, talker, monkeypatch):
     async with agent_with_own_engine(harness(make_config, tmp_path, "ask()", "agent.timeout_s=4"), talker, 0) as agent:
-        generate = agent.engine_pool.generate
+        generate = agent.single_turn.engine_pool.generate
 
         async def slowly(*arguments):
             await anyio.sleep(4.5)
             return await generate(*arguments)
 
-        monkeypatch.setattr(agent.engine_pool, "generate", slowly)
+        monkeypatch.setattr(agent.single_turn.engine_pool, "generate", slowly)
         *_, trajectory = await agent.attempt(assignment(0, task=PLAIN, size=1))
     assert trajectory.finish_reason == "stop" and trajectory.costs.tool_seconds < 4
 

@@ -86,7 +86,7 @@ async def outcome(config):
     async with join_run(config, "test") as bus:
         saving.load(saving.in_store(bus.store, read_checkpoint(bus.store, config.steps)), state)
         metrics = [
-            step.metrics.model_dump(exclude={"train_s", "computed_tokens"}, exclude_none=True)
+            step.metrics.model_dump(exclude={"train_s", "computed_tokens"}, exclude_defaults=True)
             for step in await bus.history("steps")
         ]
     return state, metrics

@@ -1,22 +1,18 @@
 """Models are loaded, published, patched and exported in the layout of their own files."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from schemas.generate import ROOT
 from swe_events.config import load_config
 from swe_events.engines.client import RankChecksums, ServerInfo
 from swe_events.engines.errors import EngineRefused
 from swe_events.engines.local.parameters import Parameters
 from swe_events.engines.sglang.audit import audit, combine
-from swe_events.errors import SUPERVISED, RunError
+from swe_events.errors import RunError
 from swe_events.models.building import empty_model, load_model
 from swe_events.store.folder import FolderStore
 from swe_events.trainer.loading import published_policy
@@ -27,6 +23,7 @@ from swe_events.weights.publishing import Publisher
 from swe_events.weights.tensor_file import map_tensors
 from swe_events.weights.tensors import Weights
 from tests.learning import ALONE
+from tests.ranks import run_on_two_ranks
 from tests.round_trip import (
     CPU,
     check_engine_follows,
@@ -127,12 +124,7 @@ def test_export_has_the_given_layout_and_what_was_not_trained_is_unchanged(folde
 @pytest.mark.integration
 def test_two_ranks_publish_the_bits_of_one(folders, tmp_path):
     folders = {name: folders[name] for name in ("split", "transposed", "interleaved-and-padded")}
-    command = [sys.executable, "-c", ON_TWO_RANKS, tmp_path / "two", *folders.values()]
-    # What `torchrun` sets under `run`, where ranks meet through a file that is named for the port.
-    shared = os.environ | {SUPERVISED: "1", "WORLD_SIZE": "2", "MASTER_PORT": "0", "TMPDIR": str(tmp_path)}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    ranks = [subprocess.Popen(command, cwd=ROOT, env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]
+    run_on_two_ranks(ON_TWO_RANKS, tmp_path / "two", *folders.values(), scratch=tmp_path)
     for name, folder in folders.items():
         manifests, _ = publish_versions(folder, FolderStore(tmp_path / "one" / name, is_durable=False))
         two = [read_manifest(FolderStore(tmp_path / "two" / name), version) for version in range(3)]

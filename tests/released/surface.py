@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from swe_events.cli import build_app
 from swe_events.config import Config
 
-PUBLIC_MODULES = ["config", "events", "bus", "store", "streams", "tasks.sandbox"]
+PUBLIC_MODULES = ["api", "config", "events", "bus", "store", "streams", "tasks.sandbox"]
 NAMED_IN_THE_MANUAL = {
     "tasks.cheating": ["load_rules"],
     "weights.diffing": ["write_delta", "apply_delta"],

@@ -96,15 +96,16 @@ def test_every_loss_has_the_policy_gradient_when_the_engine_and_the_trainer_agre
 
 
 def test_unknown_loss_is_refused_with_the_names_there_are():
-    with pytest.raises(RunError, match="no loss is called ppo; give cispo"):
-        Objective.from_config(load_config(None, ["trainer.loss=ppo"]))
+    with pytest.raises(RunError, match="no loss is called dpo; give cispo"):
+        Objective.from_config(load_config(None, ["trainer.loss=dpo"]))
 
 
 def test_the_manuals_loss_works_once_it_is_registered(monkeypatch):
     register_example("A loss", LOSSES, monkeypatch)
-    loss = Objective.from_config(load_config(None, ["trainer.loss=ppo"])).loss
+    loss = Objective.from_config(load_config(None, ["trainer.loss=sapo"])).loss
     log_probs = torch.tensor([0.3, 0.9]).log().requires_grad_()
-    settings = STEP_SETTINGS.model_copy(update={"max_ratio": 2})
-    outputs = loss(LossInputs(log_probs, torch.tensor([0.2, 0.1]).log(), torch.ones(2), torch.arange(2), settings))
+    outputs = loss(LossInputs(log_probs, torch.tensor([0.3, 0.1]).log(), torch.ones(2), torch.arange(2), STEP_SETTINGS))
     outputs.token_losses.sum().backward()
-    assert log_probs.grad.tolist() == pytest.approx([-1.5, 0]) and outputs.metrics == {"clipped_tokens": 1}
+    assert log_probs.grad.tolist() == pytest.approx([-1, -0.01207], abs=1e-5) and outputs.metrics == {
+        "clipped_tokens": 1
+    }

@@ -43,7 +43,9 @@ def test_slowest_of_four_ranks_has_at_most_five_percent_more_work_than_the_mean(
 
 def test_parts_hold_each_episode_once_with_its_advantage_and_survive_the_wire():
     batch = join([event for group in range(5) for event in group_events(group, (1, 0), experts=[[[1, 2]]] * 3)])
-    advantages = select([EpisodeSummary.of(each) for each in batch], minus_mean, None, score_all=False).advantages
+    advantages = select(
+        [EpisodeSummary.of(each) for each in batch], minus_mean, None, STEP_SETTINGS.objective, score_all=False
+    ).advantages
     owners = balance([GroupWork(0, {n: 1, n + 1: 1}, 0, 0) for n in range(0, 10, 2)], 3)
     parts = [decode_episodes(encode_episodes({n: batch[n] for n in owners if owners[n] == rank})) for rank in range(3)]
     assert sorted(map(len, parts)) == [3, 3, 4]

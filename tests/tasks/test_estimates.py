@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from swe_events.rl.estimates import mean_difference, mean_rate, pass_at_k
+from swe_events.rl.estimates import mean_difference, mean_rate, paired_p_value, pass_at_k
 
 
 @pytest.mark.parametrize(("passed", "k"), [(0, 2), (1, 1), (2, 3), (3, 4), (6, 6)])
@@ -24,3 +24,14 @@ def test_intervals_cover_the_truth_and_pairing_narrows_them(tasks, gain):
             covered[place] += estimate.low <= truth <= estimate.high
             widths[place] += estimate.high - estimate.low
     assert min(covered) >= 0.94 * 300 and widths[1] < widths[0]
+
+
+def test_paired_test_seldom_finds_a_difference_that_is_not_there_and_agrees_with_its_interval():
+    rng, found = random.Random(0), 0
+    for _ in range(400):
+        rates = [rng.random() for _ in range(30)]
+        differences = [sum((rng.random() < rate) - (rng.random() < rate) for _ in range(4)) / 4 for rate in rates]
+        interval, is_found = mean_difference(differences), paired_p_value(differences) < 0.05
+        assert is_found == (interval.low > 0 or interval.high < 0)
+        found += is_found
+    assert found <= 20 and paired_p_value([0.25, 0.5, 0] * 10) < 0.001

@@ -42,3 +42,14 @@ def test_every_nth_version_and_the_last_are_recorded_once(make_config, tiny_mode
     assert [json.loads(store.get(key)) for key in store.keys("evals")] == results
     assert path.stat().st_mtime_ns == written_at
     assert "leave out --tasks" in cli("eval", tmp_path, "--record", f"--tasks={tiny_tasks}", check=False).stderr
+
+
+def test_model_folder_gives_the_pass_rates_of_the_same_weights_in_a_run(make_config, tiny_model, tiny_tasks, tmp_path):
+    config = make_config(f"tasks.file={tiny_tasks}")
+    (tmp_path / "config.toml").write_text(to_toml(config, tmp_path))
+    Versions(open_store(config), tiny_model)
+    options = [f"--tasks={tiny_tasks}", "--samples=8", "--json"]
+    in_run, alone = (json.loads(cli("eval", subject, *options).stdout) for subject in (tmp_path, tiny_model))
+    assert alone["model"] == str(tiny_model) and 0.2 < alone["pass_rate"] < 0.5 and alone["tasks"] == 50
+    assert abs(alone["pass_rate"] - in_run["pass_rate"]) < 0.02
+    assert "are for a run's weights" in cli("eval", "--model", tiny_model, "--record", check=False).stderr

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
+
 from swe_events.engines.generation import Generation
-from swe_events.engines.pool import EnginePool
 from swe_events.events import Assignment, Costs, ExpertChoices, Masks, Routing, Sampling, Segment, Trajectory
 from swe_events.events.episodes import Turn, trajectory_id
 from swe_events.events.task import Task
@@ -33,11 +34,8 @@ class Rollout:
     harness: str | None = None
 
 
-@dataclass(frozen=True)
 class Agent(ABC):
-    """Samples episodes of a task from the engines, and scores them."""
-
-    engine_pool: EnginePool
+    """Samples episodes of a task, and scores them."""
 
     @abstractmethod
     async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
@@ -69,6 +67,26 @@ class Agent(ABC):
         return events
 
 
+class EpisodeAgent(Agent):
+    """An agent whose episodes are independent of each other. It runs a group's at once."""
+
+    @abstractmethod
+    async def episode(
+        self, task: Task, sampling: Sampling, min_version: int, journal: Journal | None = None
+    ) -> Rollout: ...
+
+    async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
+        rollouts: dict[int, Rollout] = {}
+
+        async def run_episode(index: int, sampling: Sampling) -> None:
+            rollouts[index] = await self.episode(task, sampling, min_version)
+
+        async with anyio.create_task_group() as episodes:
+            for index, sampling in enumerate(samplings):
+                episodes.start_soon(run_episode, index, sampling)
+        return [rollouts[index] for index in range(len(samplings))]
+
+
 def events_of(assignment: Assignment, attempt: str, index: int, episode: Rollout) -> list[Trajectory | Masks | Routing]:
     """One episode's events, in publishing order: its masks and routing, if it has any, then its trajectory.
 
@@ -91,8 +109,10 @@ def events_of(assignment: Assignment, attempt: str, index: int, episode: Rollout
         group_size=assignment.group_size,
         task_id=assignment.task.id,
         task_hash=assignment.task.content_hash(),
+        task_set=assignment.task.task_set,
         completion=episode.completion,
         reward=episode.score.reward,
+        reward_parts=episode.score.parts,
         verdict=episode.score.verdict,
         failure=episode.score.failure,
         finish_reason=episode.finish_reason,

@@ -18,6 +18,7 @@ import httpx
 import structlog
 
 from swe_events.config import Config
+from swe_events.config.agent_settings import Harness
 from swe_events.engines.pool import EnginePool, open_engine_pool
 from swe_events.events import Sampling
 from swe_events.events.task import Task
@@ -27,9 +28,11 @@ from swe_events.rollout.agents.harness import HarnessAgent, Program
 from swe_events.rollout.agents.kv_budget import KvBudget
 from swe_events.rollout.agents.multi_turn import MultiTurnAgent
 from swe_events.rollout.agents.remote import EpisodeQueue, RemoteAgent
+from swe_events.rollout.agents.served_single_turn import ServedSingleTurnAgent
 from swe_events.rollout.agents.shell import ShellAgent
 from swe_events.rollout.agents.single_turn import SingleTurnAgent
 from swe_events.rollout.grading.rewards import Grader, open_grader
+from swe_events.rollout.proxy.served_model import ServedModel, open_served_model
 from swe_events.rollout.proxy.server import open_proxy
 from swe_events.store import Store
 from swe_events.store.keys import manifest_key
@@ -40,15 +43,16 @@ log = structlog.get_logger(__name__)
 
 @dataclass(frozen=True)
 class MixedAgent(Agent):
-    """Gives each group to one of the config's harnesses, by their weights, so that its episodes can be compared."""
+    """Gives each group to one of its task set's harnesses, by their weights, so that its episodes can be compared."""
 
-    single_turn: SingleTurnAgent
-    agents: list[MultiTurnAgent]
-    weights: list[float]
+    single_turn: Agent
+    weights_by_set: dict[str | None, list[tuple[MultiTurnAgent, float]]]
+    """A task whose set is not listed gets the agents of the first."""
 
     def for_task(self, task: Task, label: object) -> Agent:
         """The built-in agent takes a task without a repository in a single turn."""
-        [agent] = random.Random(f"harness/{label}").choices(self.agents, self.weights)
+        weighted = self.weights_by_set.get(task.task_set) or next(iter(self.weights_by_set.values()))
+        [(agent, _)] = random.Random(f"harness/{label}").choices(weighted, [weight for _, weight in weighted])
         return self.single_turn if isinstance(agent, ShellAgent) and not task.repository else agent
 
     async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
@@ -56,23 +60,27 @@ class MixedAgent(Agent):
 
 
 @asynccontextmanager
-async def open_agent(config: Config, engine_pool: EnginePool, grader: Grader) -> AsyncIterator[Agent]:
+async def open_agent(config: Config, model: EnginePool | ServedModel, grader: Grader) -> AsyncIterator[Agent]:
     """An agent that runs the config's harnesses through a local proxy. One without a command is the built-in agent."""
-    harnesses = config.agent.mix()
-    common = (engine_pool, grader, config)
     budget = KvBudget(config.rollout.kv_cache_tokens)
     slots = anyio.Semaphore(config.agent.max_programs)
-    async with open_proxy("127.0.0.1") if config.agent.programs() else nullcontext() as proxy:
-        agents: list[MultiTurnAgent] = []
-        for harness in harnesses:
-            name = harness.name or None
-            if proxy and harness.command:
-                program = Program.of(harness, config.tasks.import_path)
-                agents.append(HarnessAgent(*common, harness, program, proxy, slots, kv_budget=budget, name=name))
-            else:
-                agents.append(ShellAgent(*common, kv_budget=budget, name=name))
-        weights = [harness.weight for harness in harnesses]
-        yield MixedAgent(engine_pool, SingleTurnAgent(engine_pool, grader), agents, weights)
+
+    def agent_for(harness: Harness, set_config: Config) -> MultiTurnAgent:
+        name = harness.name or None
+        if not (proxy and harness.command):
+            return ShellAgent(model, grader, set_config, kv_budget=budget, name=name)
+        program = Program.of(harness, config.tasks.import_path)
+        return HarnessAgent(model, grader, set_config, harness, program, proxy, slots, kv_budget=budget, name=name)
+
+    async with open_proxy("127.0.0.1") if config.programs() else nullcontext() as proxy:
+        weights_by_set = {
+            name: [(agent_for(harness, set_config), harness.weight) for harness in set_config.agent.mix()]
+            for name, set_config in config.by_set().items()
+        }
+        if isinstance(model, ServedModel):
+            yield MixedAgent(ServedSingleTurnAgent(model, grader, config.agent.thinking), weights_by_set)
+        else:
+            yield MixedAgent(SingleTurnAgent(model, grader), weights_by_set)
 
 
 async def wait_for_first_version(store: Store) -> None:
@@ -121,12 +129,24 @@ async def agent_with_own_engine(config: Config, folder: Path, version: int) -> A
 
 
 @asynccontextmanager
+async def agent_at_address(config: Config, url: str, model_name: str | None) -> AsyncIterator[Agent]:
+    """An agent that samples from an OpenAI-compatible server. Its episodes have no tokens to train on."""
+    async with (
+        open_grader(config) as grader,
+        open_served_model(url, model_name, config) as model,
+        open_agent(config, model, grader) as agent,
+    ):
+        yield agent
+
+
+@asynccontextmanager
 async def _engine_pool_of_run(config: Config, store: Store) -> AsyncIterator[EnginePool]:
     """Connect to the run's engines, once weight version 0 is published.
 
     The tokenizer comes from that version, so it matches the trainer's, and a worker needs no model hub.
     """
-    if not config.tasks.reward:  # Avoid importing torch, unless a user's reward function might need it.
+    # Avoid importing torch, unless a user's reward function might need it.
+    if not any(tasks.reward for tasks in config.tasks.each_set()):
         await anyio.to_thread.run_sync(import_tokenizers_without_torch)
     await wait_for_first_version(store)
     with tempfile.TemporaryDirectory(prefix="swe-events-tokenizer-") as folder:

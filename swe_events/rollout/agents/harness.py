@@ -23,8 +23,8 @@ from swe_events.events.task import Task
 from swe_events.rollout.agents.multi_turn import WorkspaceAgent, commands_of, drive
 from swe_events.rollout.grading.repository import SharedScores, find_violation
 from swe_events.rollout.grading.rewards import Score
+from swe_events.rollout.proxy.limits import LimitedSession
 from swe_events.rollout.proxy.server import Proxy
-from swe_events.rollout.proxy.session import Session
 from swe_events.rollout.workspace.capacity import command_slot
 from swe_events.rollout.workspace.runtime import Access
 from swe_events.rollout.workspace.workspace import Workspace
@@ -87,7 +87,7 @@ class HarnessAgent(WorkspaceAgent):
     proxy: Proxy
     slots: anyio.Semaphore
 
-    async def work(self, task: Task, session: Session) -> tuple[str, Score]:
+    async def work(self, task: Task, session: LimitedSession) -> tuple[str, Score]:
         """Wait for a free slot, then run and grade one episode. Raises `RunError` if the harness is not installed."""
         if not (self.program.is_installed or (task.repository and task.repository.needs_container)):
             raise RunError(f"agent.command starts with {self.program.arguments[0]}, which is no file and not on PATH")
@@ -97,7 +97,7 @@ class HarnessAgent(WorkspaceAgent):
     def access(self) -> Access:
         return Access(reachable=[self.proxy.address, *self.harness.allow], read_only=self.program.readable)
 
-    async def act(self, workspace: Workspace, session: Session) -> Failure | None:
+    async def act(self, workspace: Workspace, session: LimitedSession) -> Failure | None:
         """Run the harness until it exits or the session reaches a limit."""
         prompt = "\n\n".join(message.content for message in workspace.task.messages()).replace("\0", "")
         session.untrained = self.harness.untrained
@@ -133,7 +133,7 @@ class HarnessAgent(WorkspaceAgent):
             with self.proxy.serving(session) as endpoint:
                 return await drive(session, run)
 
-    async def grade(self, workspace: Workspace, session: Session, shared: SharedScores) -> tuple[str, Score]:
+    async def grade(self, workspace: Workspace, session: LimitedSession, shared: SharedScores) -> tuple[str, Score]:
         """Grade the repository's changes. Without a repository, grade `RESULT_FILE`, or else the last reply."""
         if workspace.task.repository:
             return await super().grade(workspace, session, shared)
@@ -141,11 +141,8 @@ class HarnessAgent(WorkspaceAgent):
         if violation:
             return "", Score.of(violation)
         result = await workspace.read(RESULT_FILE)
-        last = session.last_reply()
-        if result is None:
-            return last.content, await self.grade_reply(workspace.task, last)
-        answer = result[:MAX_RESULT_BYTES].decode(errors="replace")
-        return answer, await self.grader(workspace.task, answer, False)
+        answer = None if result is None else result[:MAX_RESULT_BYTES].decode(errors="replace")
+        return await self.grade_answer(workspace.task, session, answer)
 
 
 def _find_file(argument: str, folders: Sequence[Path]) -> Path | None:

@@ -5,8 +5,8 @@ A workspace is a sandboxed copy of the task's files. A harness is an external ag
 
 import shlex
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -14,15 +14,20 @@ import anyio
 import orjson
 
 from swe_events.config import Config
+from swe_events.engines.generation import Generation
+from swe_events.engines.pool import EnginePool
 from swe_events.errors import root_cause
 from swe_events.events import Failure, Sampling
-from swe_events.events.episodes import Turn
 from swe_events.events.task import Task
-from swe_events.rollout.agents.agent import Agent, Rollout
+from swe_events.rollout.agents.agent import EpisodeAgent, Rollout
 from swe_events.rollout.agents.kv_budget import KvBudget
+from swe_events.rollout.grading.own_reward import EpisodeRecord
 from swe_events.rollout.grading.repository import SharedScores
 from swe_events.rollout.grading.rewards import Grader, Score, grade_workspace
+from swe_events.rollout.proxy.apis.chat_completions import wire_message
 from swe_events.rollout.proxy.journal import Journal
+from swe_events.rollout.proxy.limits import LimitedSession
+from swe_events.rollout.proxy.served_model import ServedModel, ServedSession
 from swe_events.rollout.proxy.session import Session
 from swe_events.rollout.proxy.template import ChatTemplate
 from swe_events.rollout.workspace.runtime import Access
@@ -31,9 +36,10 @@ from swe_events.tasks.sandbox import SandboxError
 
 
 @dataclass(frozen=True)
-class MultiTurnAgent(Agent):
-    """Runs a group's episodes concurrently, each in its own session. Subclasses implement `work`."""
+class MultiTurnAgent(EpisodeAgent):
+    """Runs each episode in a session of its own. Subclasses implement `work`."""
 
+    model: EnginePool | ServedModel
     grader: Grader
     config: Config
     kv_budget: KvBudget = field(default_factory=lambda: KvBudget(None), kw_only=True)
@@ -42,50 +48,51 @@ class MultiTurnAgent(Agent):
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.engine_pool.tokenizer)
+        assert not isinstance(self.model, ServedModel)
+        return ChatTemplate(self.model.tokenizer)
 
     @abstractmethod
-    async def work(self, task: Task, session: Session) -> tuple[str, Score]:
+    async def work(self, task: Task, session: LimitedSession) -> tuple[str, Score]:
         """Run one episode to its end. Returns the completion that was graded, and its score."""
-
-    async def rollout(self, task: Task, samplings: Sequence[Sampling], min_version: int) -> list[Rollout]:
-        rollouts: dict[int, Rollout] = {}
-
-        async def run_episode(index: int, sampling: Sampling) -> None:
-            rollouts[index] = await self.episode(task, sampling, min_version)
-
-        async with anyio.create_task_group() as episodes:
-            for index, sampling in enumerate(samplings):
-                episodes.start_soon(run_episode, index, sampling)
-        return [rollouts[index] for index in range(len(samplings))]
 
     async def episode(
         self, task: Task, sampling: Sampling, min_version: int, journal: Journal | None = None
     ) -> Rollout:
-        session = Session(self.engine_pool, self.template, self.config, sampling, min_version)
+        if isinstance(self.model, ServedModel):
+            return await self._play(task, ServedSession(self.model, self.config.agent, sampling))
+        session = Session(self.model, self.template, self.config, sampling, min_version)
         session.journal = journal
+        async with self.kv_budget.admitting(session):
+            played = await self._play(task, session)
+        segments, sampled = session.recording.segments()
+        experts = session.recording.expert_choices()
+        return replace(played, generation=sampled if segments else None, segments=segments, experts=experts)
+
+    async def _play(self, task: Task, session: LimitedSession) -> Rollout:
+        """Run and grade the episode. The result has no tokens."""
         if task.repository and task.repository.timeout_s:
             session.timeout_s = min(session.timeout_s, task.repository.timeout_s)
-        async with self.kv_budget.admitting(session):
-            completion, score = await self.work(task, session)
-        segments, sampled = session.recording.segments()
+        completion, score = await self.work(task, session)
         return Rollout(
-            sampling=sampling,
+            sampling=session.sampling,
             score=score,
             costs=session.costs(),
             completion=completion,
             finish_reason=session.finish_reason,
-            generation=sampled if segments else None,
-            segments=segments,
+            generation=Generation.empty(),
             turns=session.turns,
-            experts=session.recording.expert_choices(),
             harness=self.name,
         )
 
-    async def grade_reply(self, task: Task, reply: Turn) -> Score:
-        """Grade a reply's content. If the proxy has taken the reasoning out of it, the grader looks for no more."""
-        answer = reply.content if self.template.has_reasoning else None
-        return await self.grader(task, reply.content, reply.finish_reason == "length", answer)
+    async def grade_answer(self, task: Task, session: LimitedSession, answer: str | None) -> tuple[str, Score]:
+        """Grade the answer that the harness gave, or else the last reply. Returns the graded text and its score."""
+        if answer is not None:
+            return answer, await self.grader(task, answer, False, None, record_of(session))
+        reply = session.last_reply()
+        # If the reasoning has been taken out of the reply, the grader looks for no more.
+        answer = reply.content if session.separates_reasoning else None
+        cut_off = reply.finish_reason == "length"
+        return reply.content, await self.grader(task, reply.content, cut_off, answer, record_of(session))
 
 
 @dataclass(frozen=True)
@@ -102,10 +109,10 @@ class WorkspaceAgent(MultiTurnAgent):
         return Access()
 
     @abstractmethod
-    async def act(self, workspace: Workspace, session: Session) -> Failure | None:
+    async def act(self, workspace: Workspace, session: LimitedSession) -> Failure | None:
         """Let the policy work in the workspace. Returns a failure if the episode cannot be graded."""
 
-    async def work(self, task: Task, session: Session) -> tuple[str, Score]:
+    async def work(self, task: Task, session: LimitedSession) -> tuple[str, Score]:
         """Open a workspace, run `act` in it, and grade the result. A sandbox error gives a failure with no reward."""
         shared = self._shared_scores.setdefault(task.id, SharedScores())
         try:
@@ -119,12 +126,18 @@ class WorkspaceAgent(MultiTurnAgent):
             failure = Failure(reason="sandbox_error", detail=str(root_cause(errors)))
         return "", Score(None, failure=failure)
 
-    async def grade(self, workspace: Workspace, session: Session, shared: SharedScores) -> tuple[str, Score]:
+    async def grade(self, workspace: Workspace, session: LimitedSession, shared: SharedScores) -> tuple[str, Score]:
         """Grade the workspace's changes. Returns them as a diff, and their score."""
-        return await grade_workspace(workspace, self.grader, commands_of(session), shared)
+        return await grade_workspace(workspace, self.grader, commands_of(session), shared, record_of(session))
 
 
-def commands_of(session: Session) -> list[str]:
+def record_of(session: LimitedSession) -> EpisodeRecord:
+    return EpisodeRecord(
+        [wire_message(message) for message in session.messages], session.finish_reason, session.costs()
+    )
+
+
+def commands_of(session: LimitedSession) -> list[str]:
     """The shell commands in a session's tool calls, to be checked against the cheating rules."""
     commands = []
     for turn in session.turns:
@@ -139,7 +152,7 @@ def commands_of(session: Session) -> list[str]:
     return commands
 
 
-async def drive(session: Session, act: Callable[[], Awaitable[None]]) -> Failure | None:
+async def drive(session: LimitedSession, act: Callable[[], Awaitable[None]]) -> Failure | None:
     """Run `act` until it returns or the session ends. Returns a failure if the episode cannot be graded."""
 
     async def act_and_end() -> None:

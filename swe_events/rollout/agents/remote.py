@@ -17,12 +17,13 @@ from starlette.routing import Route
 
 from swe_events.errors import first_problem
 from swe_events.events import Failure, Verdict
+from swe_events.events.episodes import MAX_REWARD
 from swe_events.events.task import Task
 from swe_events.rollout.agents.multi_turn import MultiTurnAgent, drive
-from swe_events.rollout.grading.rewards import MAX_REWARD, Score
+from swe_events.rollout.grading.rewards import Score
 from swe_events.rollout.proxy.chat import Refusal
+from swe_events.rollout.proxy.limits import LimitedSession
 from swe_events.rollout.proxy.server import Endpoint, Proxy, json_reply
-from swe_events.rollout.proxy.session import Session
 from swe_events.service.admin_key import has_bearer_token
 
 CLAIM_WAIT_S = 20
@@ -119,7 +120,7 @@ class RemoteAgent(MultiTurnAgent):
     proxy: Proxy
     episode_queue: EpisodeQueue
 
-    async def work(self, task: Task, session: Session) -> tuple[str, Score]:
+    async def work(self, task: Task, session: LimitedSession) -> tuple[str, Score]:
         """Have a launcher run one episode. Returns the completion and its score.
 
         A posted reward is used as it is. Otherwise the posted completion is graded, or else the model's last reply.
@@ -140,10 +141,7 @@ class RemoteAgent(MultiTurnAgent):
         result = lease.result
         if not result:
             return "", Score(0.0, Verdict(passed=False, detail="no result came within agent.timeout_s"))
-        last = session.last_reply()
-        completion = last.content if result.completion is None else result.completion
-        if result.reward is not None:
-            return completion, Score(result.reward, Verdict(passed=result.reward >= 1))
-        if result.completion is None:
-            return completion, await self.grade_reply(task, last)
-        return completion, await self.grader(task, completion, False)
+        if result.reward is None:
+            return await self.grade_answer(task, session, result.completion)
+        completion = session.last_reply().content if result.completion is None else result.completion
+        return completion, Score(result.reward, Verdict(passed=result.reward >= 1))

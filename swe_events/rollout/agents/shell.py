@@ -12,7 +12,7 @@ from swe_events.events.task import Task
 from swe_events.rollout.agents.multi_turn import WorkspaceAgent, drive
 from swe_events.rollout.agents.tools import offered_tools, run_tool
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal
-from swe_events.rollout.proxy.session import CONTEXT_EXCEEDED, Session
+from swe_events.rollout.proxy.limits import CONTEXT_EXCEEDED, LimitedSession
 from swe_events.rollout.workspace.capacity import command_slot
 from swe_events.rollout.workspace.workspace import Workspace
 
@@ -24,10 +24,10 @@ MALFORMED = "Your tool call could not be read. Write it again."
 class ShellAgent(WorkspaceAgent):
     """Alternates between the model's replies and its tool calls, which it runs in the workspace."""
 
-    async def act(self, workspace: Workspace, session: Session) -> Failure | None:
+    async def act(self, workspace: Workspace, session: LimitedSession) -> Failure | None:
         return await drive(session, partial(self._converse, workspace, session))
 
-    async def _converse(self, workspace: Workspace, session: Session) -> None:
+    async def _converse(self, workspace: Workspace, session: LimitedSession) -> None:
         """Sample replies and run their tool calls, until a complete reply has no call or a request is refused."""
         messages = opening(workspace.task, self.config.agent.system_prompt)
         while True:
@@ -45,11 +45,11 @@ class ShellAgent(WorkspaceAgent):
             if reply.finish_reason == "length":
                 messages.append(ChatMessage("user", CUT_OFF))
             elif not reply.message.calls:
-                if not self.template.opens_a_call(reply.message.content):
+                if not session.opens_a_call(reply.message.content):
                     return
                 messages.append(ChatMessage("user", MALFORMED))
 
-    async def _execute(self, workspace: Workspace, session: Session, call: Call) -> str:
+    async def _execute(self, workspace: Workspace, session: LimitedSession, call: Call) -> str:
         """Run one tool call, and return what the model is shown.
 
         A shell command first waits until the worker has memory for it. The wait does not count towards the time limit.

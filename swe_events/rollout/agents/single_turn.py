@@ -9,10 +9,12 @@ import anyio
 
 from swe_events.engines.errors import EngineRefused
 from swe_events.engines.generation import Generation
+from swe_events.engines.pool import EnginePool
 from swe_events.errors import one_line
 from swe_events.events import Costs, ExpertChoices, Failure, Sampling, Segment
 from swe_events.events.task import Task
 from swe_events.rollout.agents.agent import Agent, Rollout
+from swe_events.rollout.grading.own_reward import EpisodeRecord
 from swe_events.rollout.grading.rewards import Grader, Score
 from swe_events.rollout.proxy.template import ChatTemplate
 
@@ -23,12 +25,14 @@ class _Completion(NamedTuple):
     text: str
     cut_off: bool
     answer: str | None
+    tokens: int
 
 
 @dataclass(frozen=True)
 class SingleTurnAgent(Agent):
     """Samples a group's completions of one prompt, and grades each distinct completion once."""
 
+    engine_pool: EnginePool
     grader: Grader
 
     @cached_property
@@ -47,7 +51,10 @@ class SingleTurnAgent(Agent):
         scores: dict[_Completion, Score] = {}
 
         async def grade(completion: _Completion) -> None:
-            scores[completion] = await self.grader(task, *completion)
+            text, cut_off, answer, tokens = completion
+            costs = Costs(prompt_tokens=len(prompt), sampled_tokens=tokens, turns=1)
+            record = EpisodeRecord.of_answer(task, text, cut_off, costs)
+            scores[completion] = await self.grader(task, text, cut_off, answer, record)
 
         async with anyio.create_task_group() as graders:
             for completion in dict.fromkeys(completions):
@@ -66,10 +73,10 @@ class SingleTurnAgent(Agent):
             text, end = tokenizer.reply_text(prompt, sampled)
             text = task.until_stop(text)
             prompt_text = tokenizer.decode(prompt[-64:], keep_special=True)
-            return _Completion(text, cut_off, self._template.parse(text, prompt_text, [], end).content)
+            return _Completion(text, cut_off, self._template.parse(text, prompt_text, [], end).content, len(sampled))
         # An end token need not be a special one, which decoding would skip.
         shown = sampled[:-1] if sampled[-1] in tokenizer.end_tokens else sampled
-        return _Completion(task.until_stop(tokenizer.continuation(prompt, shown)), cut_off, None)
+        return _Completion(task.until_stop(tokenizer.continuation(prompt, shown)), cut_off, None, len(sampled))
 
     def _prompt_ids(self, task: Task) -> list[int]:
         try:

@@ -19,6 +19,8 @@ class Score:
     reward: float | None
     verdict: Verdict | None = None
     failure: Failure | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    """The reward's named parts, if it has any, before their weights."""
     log: str = field(default="", compare=False, repr=False)
     """An excerpt of the test output, for a task with a repository."""
     spared: frozenset[str] = field(default=frozenset(), compare=False, repr=False)

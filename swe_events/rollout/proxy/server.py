@@ -24,7 +24,7 @@ from swe_events.errors import first_problem
 from swe_events.events import Sampling
 from swe_events.rollout.proxy.apis import CHAT_APIS, ChatApi, ChatRequest, Stream, chat_completions, messages
 from swe_events.rollout.proxy.chat import Refusal
-from swe_events.rollout.proxy.session import Reply, Session
+from swe_events.rollout.proxy.limits import LimitedSession, Reply
 from swe_events.service.http import listen, serve_http
 
 log = structlog.get_logger(__name__)
@@ -55,7 +55,7 @@ class Proxy:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self._sessions: dict[str, tuple[str, Session]] = {}
+        self._sessions: dict[str, tuple[str, LimitedSession]] = {}
         self._warned: set[str] = set()
 
     @property
@@ -63,7 +63,7 @@ class Proxy:
         return f"http://{self.address}"
 
     @contextmanager
-    def serving(self, session: Session) -> Iterator[Endpoint]:
+    def serving(self, session: LimitedSession) -> Iterator[Endpoint]:
         """Serve `session` at a new endpoint until the block ends."""
         endpoint = Endpoint(secrets.token_hex(8), f"sk-{secrets.token_hex(24)}")
         self._sessions[endpoint.episode] = endpoint.key, session
@@ -99,7 +99,7 @@ class Proxy:
         except Refusal as refusal:
             return json_reply(messages.error_body(refusal), refusal.status)
 
-    async def _read(self, api: ChatApi, http: Request) -> tuple[Session, ChatRequest]:
+    async def _read(self, api: ChatApi, http: Request) -> tuple[LimitedSession, ChatRequest]:
         session = self._session_of(http)
         try:
             return session, api.read_request(await http.body())
@@ -111,7 +111,7 @@ class Proxy:
         model = {"id": "policy", "object": "model", "created": 0, "owned_by": "swe-events"}
         return json_reply({"object": "list", "data": [model]})
 
-    def _session_of(self, http: Request) -> Session:
+    def _session_of(self, http: Request) -> LimitedSession:
         """The key may come as OpenAI's clients send it, or as Anthropic's do."""
         key, session = self._sessions.get(http.path_params["episode"], ("", None))
         given = [http.headers.get("authorization", "").removeprefix("Bearer "), http.headers.get("x-api-key", "")]
@@ -123,7 +123,7 @@ class Proxy:
 class _Answer(Response):
     """Samples a reply and sends it. If the client leaves first, sampling stops, and nothing of it is trained."""
 
-    def __init__(self, api: ChatApi, session: Session, request: ChatRequest, headers: dict[str, str]) -> None:
+    def __init__(self, api: ChatApi, session: LimitedSession, request: ChatRequest, headers: dict[str, str]) -> None:
         super().__init__()
         self._api = api
         self._session = session

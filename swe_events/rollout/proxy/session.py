@@ -1,4 +1,4 @@
-"""One episode's requests to the model: sample and record each reply, and enforce the episode's limits.
+"""One episode's requests to the model: sample and record each reply.
 
 The requests come from the harness: an external agent program, or the built-in agent. When the context is nearly full,
 the conversation is compacted: older messages are replaced with a summary, or truncated.
@@ -6,189 +6,69 @@ the conversation is compacted: older messages are replaced with a summary, or tr
 
 import re
 import secrets
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
 
 import anyio
 import anyio.to_thread
-import orjson
 
 from swe_events.config import Config
-from swe_events.engines.errors import EngineRefused
 from swe_events.engines.pool import EnginePool, SessionAffinity
 from swe_events.errors import RunError
-from swe_events.events import Costs, Failure, Sampling
-from swe_events.events.episodes import Input, ToolCall, Turn
+from swe_events.events import Sampling
 from swe_events.rollout.proxy.chat import Chat, ChatMessage, Refusal
-from swe_events.rollout.proxy.compaction import Compactions, View, clipped, since_last_reply, transcript
-from swe_events.rollout.proxy.journal import Journal, SampledTurn
+from swe_events.rollout.proxy.compaction import Compactions, View, transcript
+from swe_events.rollout.proxy.journal import SampledTurn
+from swe_events.rollout.proxy.limits import CONTEXT_EXCEEDED, LimitedSession, Reply
 from swe_events.rollout.proxy.recording import Prompt, Recording, TurnNode
 from swe_events.rollout.proxy.template import ChatTemplate
 
-CONTEXT_EXCEEDED = "context_length_exceeded"
-_SHOWN_CHARACTERS = 4000
 _TEMPLATE_TOKENS = 16
 """Tokens reserved for the role markers that a chat template puts around one message."""
 _UNUSABLE_TOKENS = 8
 """Tokens left unused at the end of the context, since SGLang refuses a prompt that reaches them."""
 
 
-@dataclass(frozen=True)
-class Reply:
-    """The model's answer to one request, with its token counts."""
-
-    message: ChatMessage
-    finish_reason: str
-    prompt_tokens: int
-    sampled_tokens: int
-    stop_string: str | None = None
-
-    @classmethod
-    def of(cls, turn: SampledTurn) -> Self:
-        generation = turn.generation
-        return cls(turn.reply, generation.finish_reason, len(turn.prompt), len(generation.token_ids), turn.stop_string)
-
-
-class Session:
-    """One episode's connection to the model. It enforces the limits on turns, time and context.
-
-    The episode's clock measures the time taken by the harness and its tools. It stops while the model is sampling.
-    """
+class Session(LimitedSession):
+    """One episode's connection to our engines. It records every token, and keeps the context within its limit."""
 
     def __init__(
         self, engine_pool: EnginePool, template: ChatTemplate, config: Config, sampling: Sampling, min_version: int
     ) -> None:
-        self.sampling = sampling
+        super().__init__(config.agent, sampling)
         self.recording = Recording(template)
-        self.turns: list[Turn] = []
-        self.finish_reason = "stop"
-        self.failure: Failure | None = None
-        self.timeout_s = config.agent.timeout_s
-        self.journal: Journal | None = None
-        self.untrained: Sequence[re.Pattern[str]] = ()
-        """A request whose first message matches one of these is answered, and left out of the episode."""
         self.longest_context = 0
         self._engine_pool = engine_pool
         self._template = template
-        self._settings = config.agent
         self._min_version = min_version
         self._affinity = SessionAffinity()
         self._compactions = Compactions()
         self.context_tokens = context_tokens(config, template)
         self._summary_tokens = config.agent.summary_tokens or min(self.context_tokens // 8, 4096)
-        self._request_count = 0
-        self._untrained_count = 0
         self._sample_count = 0  # How many generations were requested, summaries included.
-        self._prompt_tokens = 0
-        self._pauses: set[anyio.CancelScope] = set()  # The open `clock_stopped` blocks.
-        self._over = anyio.Event()
-        self._error: Exception | None = None
-        self._clock_started_at: float | None = None  # When the clock last started.
-        self._clock_s = 0.0  # The clock's reading when it last stopped.
-        self._start_up_s = 0.0  # The clock's reading at the first request.
-
-    async def reply(self, chat: Chat, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
-        """Sample and record the next reply. Raises `Refusal` if the request cannot be served.
-
-        An error in the engine or in our code also ends the episode, however the harness handles the refusal.
-        """
-        limit = min(self.sampling.max_new_tokens, max_tokens or self.sampling.max_new_tokens)
-        if chat.thinking is None:
-            chat = replace(chat, thinking=self._settings.thinking)
-        if any(pattern.search(chat.messages[0].content) for pattern in self.untrained):
-            return await self._untrained_reply(chat, limit, stop)
-        if self._request_count >= self._settings.max_turns:
-            self.end("length")
-        if not self._over.is_set():
-            if not self._request_count:
-                self._start_up_s = self._harness_seconds()
-            self._request_count += 1
-            with self._guarded():
-                turn = await self._repeated_reply(chat)
-                if turn is None:
-                    shown, prompt = await self._fitting_prompt(chat, limit)
-                    turn = await self._recorded_turn("reply", chat, shown, prompt, limit, stop)
-                return Reply.of(turn)
-        raise Refusal("this episode is over", "episode_over", 403)
 
     async def count_tokens(self, chat: Chat) -> int:
-        """The length of the prompt that this request would have."""
         return len(await self._prompt_for(self._compactions.view(chat).chat))
 
-    def end(self, finish_reason: str = "stop", failure: Failure | None = None) -> None:
-        """End the episode, and cancel its requests in flight. Only the first call has any effect."""
-        if not self._over.is_set():
-            self.finish_reason = finish_reason
-            self.failure = failure
-            self._clock_s = self._harness_seconds()
-            self._over.set()
-            for scope in self._pauses:
-                scope.cancel()
+    @property
+    def separates_reasoning(self) -> bool:
+        return self._template.has_reasoning
 
-    async def until_over(self) -> None:
-        """Start the clock, and wait until the episode ends or reaches `timeout_s`.
+    def opens_a_call(self, content: str) -> bool:
+        return self._template.opens_a_call(content)
 
-        Raises the unexpected error that ended the episode, if one did.
-        """
-        self._clock_started_at = time.monotonic()
-        while not self._over.is_set():
-            if self.seconds_left() <= 0:
-                self.end("timeout")
-            with anyio.move_on_after(max(self.seconds_left(), 0.05)):
-                await self._over.wait()
-        if self._error:
-            raise self._error
+    async def _take_turn(self, chat: Chat, limit: int, stop: Sequence[str]) -> Reply:
+        turn = await self._repeated_reply(chat)
+        if turn is None:
+            shown, prompt = await self._fitting_prompt(chat, limit)
+            turn = await self._recorded_turn("reply", chat, shown, prompt, limit, stop)
+        return _as_reply(turn)
 
-    def seconds_left(self) -> float:
-        return self.timeout_s - self._harness_seconds()
-
-    def costs(self) -> Costs:
-        replies = sum(turn.kind == "reply" for turn in self.turns)
-        return Costs(
-            prompt_tokens=self._prompt_tokens,
-            sampled_tokens=sum(turn.sampled_tokens for turn in self.turns),
-            turns=replies,
-            tool_seconds=self._harness_seconds() - self._start_up_s if replies else 0,
-        )
-
-    def last_reply(self) -> Turn:
-        """The last turn that is not a summary, or else the last turn. There must be at least one."""
-        return next((turn for turn in reversed(self.turns) if turn.kind == "reply"), self.turns[-1])
-
-    def _harness_seconds(self) -> float:
-        """The reading of the episode's clock."""
-        if self._clock_started_at is None or self._pauses or self._over.is_set():
-            return self._clock_s
-        return self._clock_s + time.monotonic() - self._clock_started_at
-
-    @contextmanager
-    def clock_stopped(self) -> Iterator[None]:
-        """Stop the clock for a wait that the policy did not cause. The block is cancelled if the episode ends."""
-        self._clock_s = self._harness_seconds()
-        with anyio.CancelScope() as scope:
-            self._pauses.add(scope)
-            try:
-                yield
-            finally:
-                self._pauses.discard(scope)
-                self._clock_started_at = time.monotonic()
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Stop the clock for a request. Any error but a `Refusal` is caught, and ends the episode."""
-        with self.clock_stopped():
-            try:
-                yield
-            except Refusal:
-                raise
-            except EngineRefused as error:
-                self.end("error", Failure(reason="engine_refused", detail=str(error)))
-            except Exception as error:
-                self._error = error
-                self.end("error")
+    async def _reply_aside(self, chat: Chat, limit: int, stop: Sequence[str]) -> Reply:
+        prompt = await anyio.to_thread.run_sync(Recording(self._template).prompt_for, chat)
+        self._require_room(prompt)
+        return _as_reply(await self._sample("reply", chat, prompt, limit, stop))
 
     async def _prompt_for(self, chat: Chat) -> Prompt:
         return await anyio.to_thread.run_sync(self.recording.prompt_for, chat)
@@ -280,7 +160,7 @@ class Session:
         node = self.recording.add(turn.prompt, turn.generation, None if turn.stop_string else turn.reply)
         self._prompt_tokens += len(turn.prompt.new_token_ids)
         self.longest_context = max(self.longest_context, node.length)
-        self.turns.append(_readable_turn(turn, node.segment))
+        self._note_turn(turn.kind, turn.messages, _as_reply(turn), node.segment)
         return node
 
     async def _repeated_reply(self, request: Chat) -> SampledTurn | None:
@@ -293,17 +173,6 @@ class Session:
             self._sample_count += len(self.turns) - turns_before
             self._affinity.url = turn.engine
         return turn
-
-    async def _untrained_reply(self, chat: Chat, limit: int, stop: Sequence[str]) -> Reply:
-        """Sample a reply that is no part of the episode."""
-        self._untrained_count += 1
-        if self._untrained_count > self._settings.max_turns:
-            raise Refusal("this episode has made too many requests that are not trained", "episode_over", 403)
-        with self._guarded():
-            prompt = await anyio.to_thread.run_sync(Recording(self._template).prompt_for, chat)
-            self._require_room(prompt)
-            return Reply.of(await self._sample("reply", chat, prompt, limit, stop))
-        raise Refusal("this episode is over", "episode_over", 403)
 
     def _require_room(self, prompt: Prompt) -> None:
         if len(prompt) >= self.context_tokens:
@@ -336,18 +205,6 @@ def _with_call_ids(reply: ChatMessage, history: list[ChatMessage]) -> ChatMessag
     return replace(reply, calls=tuple(calls))
 
 
-def _readable_turn(turn: SampledTurn, segment: int) -> Turn:
-    """The turn as text, for display. Training uses the recorded token ids instead."""
-    inputs = since_last_reply(turn.messages)
-    return Turn(
-        kind=turn.kind,
-        segment=segment,
-        inputs=[Input(role=sent.role, content=clipped(sent.content, _SHOWN_CHARACTERS)) for sent in inputs],
-        reasoning=turn.reply.reasoning,
-        content=turn.reply.content,
-        tool_calls=[
-            ToolCall(name=call.name, arguments=orjson.dumps(call.arguments).decode()) for call in turn.reply.calls
-        ],
-        finish_reason=turn.generation.finish_reason,
-        sampled_tokens=len(turn.generation.token_ids),
-    )
+def _as_reply(turn: SampledTurn) -> Reply:
+    generation = turn.generation
+    return Reply(turn.reply, generation.finish_reason, len(turn.prompt), len(generation.token_ids), turn.stop_string)

@@ -215,6 +215,6 @@ def _with_limits(config: SandboxConfig, repository: Repository) -> SandboxConfig
 
 
 def _paths_with_answers(config: Config) -> list[Path]:
-    """The paths to hide, as they hold solutions: the built-in tasks, the cache, the task file and the run's store."""
-    paths = [Path(tasks.__file__).parent, cache_folder(), config.tasks.file, config.store.url]
-    return [Path(path) for path in paths if path]
+    """The paths to hide, as they hold solutions: the built-in tasks, the cache, the task files and the run's store."""
+    files = [task_set.file for task_set in config.tasks.each_set() if task_set.file]
+    return [Path(tasks.__file__).parent, cache_folder(), *files, Path(config.store.url)]

@@ -1,5 +1,6 @@
 """Read task sets in their published formats, and files of model outputs. A row's format is detected from its fields."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,16 @@ from swe_events.events.task import Task
 from swe_events.tasks import tarballs
 from swe_events.tasks.checks import find_flaw
 from swe_events.tasks.formats.functions import human_eval_task, mbpp_task
-from swe_events.tasks.formats.native import native_task
+from swe_events.tasks.formats.native import PROMPT_FIELDS, native_task
+from swe_events.tasks.formats.prompts import prompt_task
 from swe_events.tasks.formats.r2e_gym import r2e_gym_task
 from swe_events.tasks.formats.rows import Row, read_rows
 from swe_events.tasks.formats.swe_bench import swe_bench_task
 from swe_events.tasks.formats.swe_smith import swe_smith_task
 
 __all__ = ["Answer", "read_answers", "read_tasks"]
+
+_PUBLISHED_FIELDS = ("expected_output_json", "fail_to_pass")
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Answer:
 
 
 def read_tasks(path: Path, *, need_tests: bool, allow_flaws: bool = False) -> list[Task]:
-    """Read the tasks in a file or in a folder of Harbor tasks, and copy their tarballs to the cache.
+    """Read the tasks in a file, a data set or a folder of Harbor tasks, and copy their tarballs to the cache.
 
     A task with a flaw (see `find_flaw`) is an error unless `allow_flaws` is set. `need_tests` is False when a user's
     reward function does the scoring.
@@ -72,7 +76,22 @@ def _read(path: Path, need_tests: bool) -> Iterator[tuple[str, Task]]:
 
         root = path if path.is_dir() else path.parent
         return ((str(folder), harbor_task(folder)) for folder in task_folders(root))
-    return ((row.place, _to_task(row, path.parent, need_tests)) for row in read_rows(path))
+    return _read_rows(path, need_tests)
+
+
+def _read_rows(path: Path, need_tests: bool) -> Iterator[tuple[str, Task]]:
+    copies = Counter[str]()
+    for row in read_rows(path):
+        is_named = row.has("id", "task_id")
+        is_plain = row.has(*PROMPT_FIELDS) and not (need_tests or row.has("tests", "repository", *_PUBLISHED_FIELDS))
+        if not is_plain or (is_named and row.has("prompt")):
+            yield row.place, _to_task(row, path.parent, need_tests)
+            continue
+        task = prompt_task(row)
+        copies[task.id] += 1
+        if copies[task.id] > 1 and not is_named:  # Some published sets repeat their rows on purpose.
+            task = task.model_copy(update={"id": f"{task.id}-{copies[task.id]}"})
+        yield row.place, task
 
 
 def _to_task(row: Row, folder: Path, need_tests: bool) -> Task:

@@ -11,6 +11,7 @@ from swe_events.events.repository import Commit, HealthCheck, Repository, Verifi
 from swe_events.events.task import Task
 from swe_events.tasks.formats.rows import Row, as_list, from_json_text
 
+PROMPT_FIELDS = ("prompt", "question", "problem")
 _SPLITS = dict.fromkeys(["test", "eval", "val", "validation", "heldout", "held-out", "held out"], "held_out")
 _DEFINITION = re.compile(r"\s*def\s+\w+\s*\(")
 _PARTS: dict[str, type[BaseModel]] = {"commit": Commit, "health_check": HealthCheck, "verifier": Verifier}
@@ -25,7 +26,9 @@ def native_task(row: Row, need_tests: bool) -> Task:
 
     With `need_tests`, the row must have `tests` or a `repository`.
     """
-    row.require(("id", "task_id"), "prompt")
+    if need_tests and row.has(*PROMPT_FIELDS) and not row.has("tests", "repository"):
+        row.require(("tests", "repository"), advice="add tests, or name a reward function of your own as tasks.reward")
+    row.require("prompt", ("id", "task_id"))
     if need_tests:
         row.require(("tests", "repository"))
     task_id = row.identifier("id", "task_id")
@@ -34,6 +37,9 @@ def native_task(row: Row, need_tests: bool) -> Task:
     fields = {name: value for name, value in fields.items() if value is not None} | {"id": task_id}
     for name in fields.keys() & {"tests", "stop"}:
         fields[name] = as_list(fields[name])
+    messages = from_json_text(fields["prompt"], "[")  # A spreadsheet's cell holds them as JSON text.
+    if isinstance(messages, list) and messages and all(isinstance(item, dict) and "role" in item for item in messages):
+        fields["prompt"] = messages
     for name in fields.keys() & {"tests", "prompt"}:
         if isinstance(fields[name], list):
             fields[name] = [_with_lower_keys(item) for item in fields[name]]

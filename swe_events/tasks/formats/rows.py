@@ -1,6 +1,6 @@
-"""Read the rows of a Parquet file, or of a JSONL or JSON file that may be gzipped.
+"""Read the rows of a Hugging Face data set, a Parquet file, or a JSONL, JSON or CSV file that may be gzipped.
 
-The format is detected from the content, not from the file's name.
+CSV is known by the file's name, and the other formats by their content.
 """
 
 import gzip
@@ -15,8 +15,11 @@ from typing import Any
 
 import orjson
 
+from swe_events.config.loading import is_hub_name
 from swe_events.errors import RunError, one_line
 from swe_events.files import read_text
+from swe_events.tasks.formats.hub import dataset_rows
+from swe_events.tasks.formats.spreadsheets import csv_rows
 
 MAX_FILE_BYTES = 2 << 30
 MAX_LINE_CHARACTERS = 16 << 20
@@ -49,13 +52,13 @@ class Row:
                     return self.fields.pop(key)
         return None
 
-    def require(self, *wanted: str | tuple[str, ...]) -> None:
+    def require(self, *wanted: str | tuple[str, ...], advice: str = "") -> None:
         """Raise unless every wanted field is present. Each is a name, or a tuple of a name and its aliases."""
         for field in wanted:
             names = (field,) if isinstance(field, str) else field
             if not self.has(*names):
                 found = ", ".join(key for key, value in self.fields.items() if value is not None)
-                raise RunError(f'{self.place}: no "{names[0]}" field (found: {found[:200]})')
+                raise RunError(f'{self.place}: no "{names[0]}" field (found: {found[:200]}); {advice}'.rstrip("; "))
 
     def text(self, name: str, *aliases: str) -> str:
         """Take a text field. Empty if it is absent."""
@@ -114,6 +117,8 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 def _read(path: Path) -> Iterator[tuple[str, Any]]:
     """Detect the file's format, and yield each row's location (for error messages) and parsed value."""
+    if is_hub_name(str(path), Path.cwd()):
+        return dataset_rows(str(path))
     start = b""
     if path.is_file():  # Peek at the first bytes only in a regular file: a pipe can be read only once.
         with suppress(OSError), path.open("rb") as file:
@@ -123,6 +128,8 @@ def _read(path: Path) -> Iterator[tuple[str, Any]]:
     text = _gunzipped(path) if start.startswith(b"\x1f\x8b") else read_text(path, MAX_FILE_BYTES)
     if text.startswith("version https://git-lfs"):
         raise RunError(f"{path} is a Git LFS pointer, not the data; fetch it with: git lfs pull")
+    if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+        return csv_rows(path, text, MAX_LINE_CHARACTERS)
     is_document = re.match(r'\s*(\[|\{[ \t]*\n\s*")', text) or _ONE_LINE_BY_ID.fullmatch(text)
     return _json_document(path, text) if is_document else _json_lines(path, text)
 

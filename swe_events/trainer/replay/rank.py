@@ -71,7 +71,8 @@ class ReplayRank(Rank):
         self._select_objective(decision)
         held = self.holders.own_episodes([episode.records for episode in batch])
         summaries = [EpisodeSummary.of(episode) for episode in held.values()]
-        selection = select(summaries, self._learner.objective.advantage, decision.shaped_rewards, score_all=True)
+        rule = self._learner.objective.advantage
+        selection = select(summaries, rule, decision.shaped_rewards, decision.settings.objective, score_all=True)
         gradients = []
         for index, episode in held.items():
             self._prepare_step(RankCommand(action="probe", decision=decision), decision)

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 from starlette.responses import Response
 
 from swe_events.rollout.proxy.chat import Chat, Refusal
-from swe_events.rollout.proxy.session import Reply
+from swe_events.rollout.proxy.limits import Reply
 
 CHAT_APIS = {
     "chat/completions": "swe_events.rollout.proxy.apis.chat_completions:API",

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse
 
 from swe_events.rollout.proxy.apis import ChatApi, ChatRequest, Stream, server_event, text_of, unsupported
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal, Tool
-from swe_events.rollout.proxy.session import Reply
+from swe_events.rollout.proxy.limits import Reply
 
 # Options that get a request refused, unless they are unset or have one of the listed values.
 _REFUSED_UNLESS: dict[str, list[Any]] = {
@@ -43,7 +43,9 @@ class _Call(BaseModel):
     function: _Function
 
 
-class _Message(BaseModel):
+class WireMessage(BaseModel):
+    """A message as JSON holds it."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | None, BeforeValidator(text_of)] = None
     reasoning_content: str | None = None
@@ -73,7 +75,7 @@ class CompletionRequest(BaseModel, extra="allow"):
     """The body of a chat completions request. Undeclared fields are kept, and `option` reads them."""
 
     model: str = "policy"
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[WireMessage] = Field(min_length=1)
     tools: list[Tool] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -138,12 +140,17 @@ API = ChatApi(read_request, error_body)
 
 def _completion(request: CompletionRequest, reply: Reply) -> dict[str, Any]:
     """The reply as a `chat.completion` object."""
-    choice = {"index": 0, "message": _message(reply.message), "logprobs": None, "finish_reason": _finish_reason(reply)}
+    choice = {
+        "index": 0,
+        "message": wire_message(reply.message),
+        "logprobs": None,
+        "finish_reason": _finish_reason(reply),
+    }
     return _envelope(request, "chat.completion") | {"choices": [choice], "usage": _usage(reply)}
 
 
 def _completion_stream(request: CompletionRequest, envelope: dict[str, Any], reply: Reply) -> Iterator[bytes]:
-    message = _message(reply.message)
+    message = wire_message(reply.message)
     calls = message.pop("tool_calls", ())
     deltas = [{key: value} for key, value in message.items() if value]
     deltas += [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(calls)]
@@ -162,8 +169,11 @@ def _envelope(request: CompletionRequest, kind: str) -> dict[str, Any]:
     return {"id": name, "object": kind, "created": int(time.time()), "model": request.model}
 
 
-def _message(message: ChatMessage) -> dict[str, Any]:
-    wire: dict[str, Any] = {"role": "assistant"}
+def wire_message(message: ChatMessage) -> dict[str, Any]:
+    """The message as JSON data."""
+    wire: dict[str, Any] = {"role": message.role}
+    if message.role == "tool":
+        wire["tool_call_id"] = message.call_id
     if message.reasoning:
         wire["reasoning_content"] = message.reasoning
     wire["content"] = message.content or (None if message.calls else "")

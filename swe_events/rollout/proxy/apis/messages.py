@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 
 from swe_events.rollout.proxy.apis import ChatApi, ChatRequest, Stream, Text, function_tool, server_event, unsupported
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal
-from swe_events.rollout.proxy.session import CONTEXT_EXCEEDED, Reply
+from swe_events.rollout.proxy.limits import CONTEXT_EXCEEDED, Reply
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error"}
 _SIGNATURE = "unsigned"

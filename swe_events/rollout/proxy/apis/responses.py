@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse
 from swe_events.rollout.proxy.apis import ChatApi, ChatRequest, Stream, Text, function_tool, server_event, unsupported
 from swe_events.rollout.proxy.apis.chat_completions import error_body
 from swe_events.rollout.proxy.chat import Call, Chat, ChatMessage, Refusal, Tool
-from swe_events.rollout.proxy.session import Reply
+from swe_events.rollout.proxy.limits import Reply
 
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 """The parameters that the model is shown for a custom tool, which takes free text."""
