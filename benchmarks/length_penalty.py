@@ -29,14 +29,15 @@ NOISE = {"easy": 0.0, "hard": 0.5}
 """The chance that a reading is a random digit."""
 NAMES, HELD_OUT_NAMES, TEST_EPISODES = "abcdefghijklmnop", "qrst", {"easy": 64, "hard": 1024}
 SETTINGS = [
-    *("steps=60", "trainer.batch_groups=4", "trainer.learning_rate=1e-4", "trainer.max_staleness=0"),
+    *("steps=125", "trainer.batch_groups=4", "trainer.learning_rate=1e-4", "trainer.max_staleness=0"),
     *("sampling.group_size=16", "sampling.max_new_tokens=3", "sampling.top_p=1"),
-    *("length_penalty.token_cost=0", "length_penalty.turn_cost=1"),
+    *("length_penalty.token_cost=0", "length_penalty.turn_cost=1", "length_penalty.min_pass_rate=0.95"),
 ]
 ARMS = {
     "None": [],
-    "Constant": ["length_penalty.mode=constant"],
     "Alternating": ["length_penalty.mode=alternating"],
+    "Constant": ["length_penalty.mode=constant"],
+    "Constant, default budgets": ["length_penalty.mode=constant", "length_penalty.min_pass_rate=0.5"],
 }
 
 

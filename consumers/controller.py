@@ -11,12 +11,13 @@ import anyio
 import structlog
 
 from swe_events.bus import join_run
+from swe_events.bus.heartbeats import heartbeats
 from swe_events.bus.notifications import notifications
 from swe_events.bus.outbox import outbox
 from swe_events.config import Config
 from swe_events.engines.discovery import Discovery
 from swe_events.engines.http import cluster_client
-from swe_events.events import EngineStatus
+from swe_events.events import EngineStatus, Incident
 from swe_events.service import health
 from swe_events.store import Store
 from swe_events.weight_sync.coordinator import Coordinator
@@ -35,6 +36,7 @@ async def serve(config: Config) -> None:
         join_run(config, "controller") as bus,
         notifications(bus, "weights", config.controller.poll_s) as wait_for_event,
         outbox(bus) as send,
+        heartbeats(bus),
         _open_nodes(config, bus.store) as nodes,
         anyio.create_task_group() as tasks,
     ):
@@ -53,7 +55,11 @@ async def serve(config: Config) -> None:
                 EngineStatus(run_id=bus.run_id, cluster=config.controller.cluster, controller=instance, **dict(engine))
             )
 
-        coordinator = Coordinator(config, bus.store, tasks, report)
+        def report_damage(problem: str) -> None:
+            log.error("damaged weights", problem=problem)
+            send(Incident(run_id=bus.run_id, service="controller", kind="damaged", detail=problem))
+
+        coordinator = Coordinator(config, bus.store, tasks, report, report_damage)
         while True:
             coordinator.wake(await nodes.clients())
             await wait_for_event()

@@ -12,18 +12,22 @@ import structlog
 from anyio.abc import TaskGroup
 
 from swe_events.bus import Bus, join_run
+from swe_events.bus.heartbeats import heartbeats
 from swe_events.config import Config
-from swe_events.events import BatchChosen, Step, VersionPublished
+from swe_events.errors import Outage, RunError
+from swe_events.events import BatchChosen, Incident, Step, VersionPublished
 from swe_events.models.cores import using_own_cores
 from swe_events.models.process import prepare_process
 from swe_events.service import health
 from swe_events.store import open_retrying_store
 from swe_events.store.keys import manifest_key
+from swe_events.trainer.batching.buffer import HeldEpisode
 from swe_events.trainer.batching.loader import BatchLoader, open_batch_loader
 from swe_events.trainer.decision_log import DecisionLog, open_decision_log
 from swe_events.trainer.distributed import Ranks, join_ranks
 from swe_events.trainer.learner import StepResult
 from swe_events.trainer.rank import TrainerRank
+from swe_events.trainer.rescue import keep_newest_version_readable
 from swe_events.weights.manifest import Manifest
 
 log = structlog.get_logger(__name__)
@@ -43,7 +47,7 @@ async def serve(config: Config) -> None:
 
 async def _run_rank_zero(config: Config, ranks: Ranks) -> None:
     """Join the run, take over its decision log and train. Only rank 0 talks to Kafka."""
-    async with join_run(config, "trainer") as bus:
+    async with join_run(config, "trainer") as bus, heartbeats(bus):
         ranks.broadcast(bus.run_id.encode())
         trainer = await anyio.to_thread.run_sync(TrainerRank, config, bus.store, bus.run_id, ranks)
         async with (
@@ -67,20 +71,37 @@ async def _train(
     """The training loop. A fresh start and recovery from a crash both run this code."""
     newest = await anyio.to_thread.run_sync(trainer.ensure_first_version)
     await _announce(bus, decision_log, newest)
+    await _mend_after_loading(bus, trainer, decision_log, newest)
     health.ready()
+    ranks_are_free = anyio.Lock()
     try:
-        async with anyio.create_task_group() as background:
+        async with anyio.create_task_group() as background, anyio.create_task_group() as rescue:
             reporter = _Reporter(bus, decision_log, trainer, background)
+            rescue.start_soon(keep_newest_version_readable, bus, trainer, ranks_are_free)
             while trainer.step < max(config.steps, len(decision_log.decisions.batches)):
-                await _take_step(decision_log, trainer, loader, reporter)
-                if places := trainer.checkpoint_due():
-                    await anyio.to_thread.run_sync(trainer.save, loader.positions(), places, reporter.done)
-                await anyio.to_thread.run_sync(_clean_up, trainer, decision_log)
+                decision, batch = await loader.batch_for(trainer.step + 1)
+                async with ranks_are_free:
+                    await _take_step(bus, decision_log, trainer, loader, reporter, decision, batch)
+                    if places := trainer.checkpoint_due():
+                        await anyio.to_thread.run_sync(trainer.save, loader.positions(), places, reporter.done)
+                    await anyio.to_thread.run_sync(_clean_up, trainer, decision_log)
+            rescue.cancel_scope.cancel()
     except anyio.get_cancelled_exc_class():
         _finish(trainer, decision_log, loader)
         raise
     await loader.drop_leftovers(trainer.step + 1)
     await anyio.to_thread.run_sync(_finish, trainer, decision_log, loader)
+
+
+async def _mend_after_loading(bus: Bus, trainer: TrainerRank, decision_log: DecisionLog, newest: Manifest) -> None:
+    """Record the checkpoints that were damaged. If the loaded one's own version is lost, publish that again."""
+    for problem in trainer.damage:
+        detail = f"The trainer goes on from step {trainer.step}, and takes the recorded steps again: {problem}"
+        await bus.publish(Incident(run_id=bus.run_id, service="trainer", kind="damaged", detail=detail))
+    decision = decision_log.decisions.batches.get(trainer.step)
+    if decision and (decision.version or 0) > newest.version:
+        publishing = await anyio.to_thread.run_sync(trainer.publish, decision, decision_log.epoch)
+        await anyio.to_thread.run_sync(publishing.result)
 
 
 class _Reporter:
@@ -108,7 +129,7 @@ class _Reporter:
         self._background.start_soon(self._complete, decision, result, version, self.done)
 
     async def _complete(
-        self, decision: BatchChosen, result: StepResult, version: Future[Manifest] | None, done: Future[None]
+        self, decision: BatchChosen, result: StepResult, version: Future[Manifest | None] | None, done: Future[None]
     ) -> None:
         try:
             with anyio.CancelScope(shield=True), using_own_cores():
@@ -138,17 +159,37 @@ class _Reporter:
         log.info("step", step=step.step, version=step.version, skipped=step.skipped, **dict(step.metrics))
 
 
-async def _take_step(decision_log: DecisionLog, trainer: TrainerRank, loader: BatchLoader, reporter: _Reporter) -> None:
-    """Wait for the next step's batch, and train on it while the one after it is read."""
-    decision, batch = await loader.batch_for(trainer.step + 1)
+async def _take_step(
+    bus: Bus,
+    decision_log: DecisionLog,
+    trainer: TrainerRank,
+    loader: BatchLoader,
+    reporter: _Reporter,
+    decision: BatchChosen,
+    batch: list[HeldEpisode],
+) -> None:
+    """Train on a batch while the one after it is read. Raises if the step diverges, before anything of it is stored."""
     staleness = decision_log.decisions.staleness(decision.step)
+    # A step that an earlier trainer got past is history, and cannot be taken back.
+    is_new = decision.step == len(decision_log.decisions.batches) and decision.step > trainer.furthest_step
+    is_new = is_new and not decision_log.has_reported(f"step-{decision.step}")
     async with anyio.create_task_group() as reading:
         reading.start_soon(loader.read_ahead)
         with anyio.CancelScope(shield=True), using_own_cores():  # Cancellation waits for a step that has begun.
             result = await anyio.to_thread.run_sync(trainer.train, decision, batch, staleness)
+            if is_new and (problem := await anyio.to_thread.run_sync(trainer.find_divergence, decision)):
+                raise await _take_back(bus, loader, decision, problem)
             await reporter.begin(decision, result)
             loader.mark_consumed(decision)
         reading.cancel_scope.cancel()
+
+
+async def _take_back(bus: Bus, loader: BatchLoader, decision: BatchChosen, problem: str) -> RunError:
+    """Record a divergence, and return the error to exit with. The next trainer recovers the state before the step."""
+    diverged = await loader.take_back(decision, problem)
+    detail = f"Training {diverged.describe()}"
+    await bus.publish(Incident(run_id=bus.run_id, service="trainer", kind="diverged", detail=detail))
+    return (RunError if diverged.action == "stop" else Outage)(f"training {diverged.describe()}")
 
 
 def _finish(trainer: TrainerRank, decision_log: DecisionLog, loader: BatchLoader) -> None:

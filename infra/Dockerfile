@@ -37,6 +37,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap curl
 RUN useradd --uid 10001 --user-group --no-create-home swe-events \
     && install -d -o swe-events -g swe-events /home/swe-events /staging
 ENV PATH=/opt/venv/bin:$PATH HOME=/home/swe-events HF_HUB_DISABLE_PROGRESS_BARS=1
+# GKE mounts the GPU driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /home/swe-events
 # tini passes SIGTERM on, and reaps what sandboxes leave.
 ENTRYPOINT ["tini", "--"]

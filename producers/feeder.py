@@ -5,15 +5,22 @@ bounds staleness, the number of steps by which an episode's weights trail the tr
 after a restart it rebuilds its state from the run's event log.
 """
 
+import time
 from collections import defaultdict
 
 import anyio.to_thread
 import structlog
 
-from swe_events.bus import join_run
+from swe_events.bus import Bus, join_run
+from swe_events.bus.heartbeats import heartbeats
+from swe_events.bus.topics import add_partitions
 from swe_events.config import Config
-from swe_events.events import Assignment, Event, Trajectory, VersionPublished
+from swe_events.errors import Outage, RunError
+from swe_events.events import Assignment, Event, Incident, Trajectory, VersionPublished
+from swe_events.events.operations import HEARTBEAT_S
 from swe_events.run_state.ledger import Decisions, groups_to_release
+from swe_events.run_state.timeline import Timeline
+from swe_events.runs.task_record import announce_tasks
 from swe_events.service import health
 from swe_events.tasks import tarballs
 from swe_events.tasks.placement import partition_for
@@ -38,6 +45,7 @@ class Feeder:
         self._partitions: defaultdict[int, list[int]] = defaultdict(list)
         """The partitions of each open group whose task has an image."""
         self._next_group = 0
+        self.partition_count = config.kafka.task_partitions
 
     def observe(self, event: Event) -> None:
         """Update the state with one event from the log."""
@@ -104,7 +112,7 @@ class Feeder:
         for closed in self._partitions.keys() & self._decisions.closed_groups:
             del self._partitions[closed]
         taken = [partition for partitions in self._partitions.values() for partition in partitions]
-        partition = partition_for(repository.image_name(), self._config.kafka.task_partitions, taken)
+        partition = partition_for(repository.image_name(), self.partition_count, taken)
         self._partitions[assignment.group].append(partition)
         return partition
 
@@ -117,13 +125,36 @@ def _episodes_of(assignment: Assignment) -> list[Assignment]:
     ]
 
 
+async def _keep_a_partition_for_each_worker(bus: Bus, feeder: Feeder) -> None:
+    """Add partitions to `tasks` as workers come, since a worker without one gets no task."""
+    timeline = Timeline()
+    refused_for = 0
+    async with bus.read("heartbeats", from_end=True) as reader:
+        while True:
+            async for record in reader.backlog():
+                timeline.add(record.event)
+            workers = len(timeline.alive(time.time(), "rollout"))
+            feeder.partition_count = await bus.count_partitions("tasks")
+            if workers > max(feeder.partition_count, refused_for):
+                detail = f"{workers} workers run, so {bus.topic_name('tasks')} now has as many partitions"
+                try:
+                    await add_partitions(bus.kafka, bus.topic_name("tasks"), workers)
+                except RunError as error:
+                    refused_for = 0 if isinstance(error, Outage) else workers
+                    detail = f"Only {feeder.partition_count} of {workers} workers get tasks. {error}"
+                await bus.publish(Incident(run_id=bus.run_id, service="feeder", kind="scaled", detail=detail))
+            await anyio.sleep(HEARTBEAT_S)
+
+
 async def serve(config: Config) -> None:
     """Read the log so far, then publish assignments as the trainer advances, until cancelled."""
     health.not_ready("reading the log")
     tasks = load_tasks(config.tasks)
-    async with join_run(config, "feeder") as bus:
+    async with join_run(config, "feeder") as bus, heartbeats(bus), anyio.create_task_group() as background:
         await anyio.to_thread.run_sync(tarballs.upload, bus.store, tasks.train)
         feeder = Feeder(config, tasks, bus.run_id)
+        background.start_soon(_keep_a_partition_for_each_worker, bus, feeder)
+        await announce_tasks(bus, tasks)
         async with bus.read("tasks") as earlier:
             async for record in earlier.backlog():
                 feeder.observe(record.event)

@@ -13,10 +13,10 @@ from pydantic import BaseModel, TypeAdapter
 from schemas.asyncapi import asyncapi_document
 from schemas.reference import event_reference
 from swe_events.config import Config
-from swe_events.evaluation.episodes import TaskEpisodes
 from swe_events.evaluation.held_out import Evaluation
 from swe_events.events.attachments import AttachmentHeader
 from swe_events.events.wire import JSON_TOPICS
+from swe_events.run_state.eval_episodes import TaskEpisodes
 from swe_events.runs.checkpoint_index import Checkpoint
 from swe_events.store.identity import RunIdentity
 from swe_events.streams.archive_format import ArchiveIndex, Envelope

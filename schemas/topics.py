@@ -24,6 +24,8 @@ FLOWS = {
     "steps": Flow("the trainer", "whoever watches the run"),
     "weights": Flow("the trainer", "controllers and the feeder"),
     "status": Flow("controllers", "the trainer, and whoever watches the run"),
+    "heartbeats": Flow("the trainer, the feeder, controllers and workers", "the feeder, and whoever watches the run"),
+    "incidents": Flow("`swe-events run`, and any service", "the trainer, and whoever watches the run"),
     "dead-letters": Flow("any service", "`swe-events dead-letters`"),
     "candidates": Flow("`swe-events tasks check`", "curators, which share its partitions"),
     "findings": Flow("curators", "`swe-events tasks check`"),

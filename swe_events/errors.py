@@ -18,7 +18,7 @@ class RunError(Exception):
 
 
 class Outage(RunError):
-    """The broker or the store is unavailable. It may come back, so a restart can help."""
+    """An error that a restart can help with, as when the broker or the store is unavailable and may come back."""
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -34,6 +34,11 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     if not isinstance(error, RunError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Text from the log, escaped if it could send codes to a terminal."""
+    return text if text.isprintable() else ascii(text)
 
 
 def first_problem(error: ValidationError) -> str:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from swe_events.errors import RunError
 
@@ -15,7 +16,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     """Read a UTF-8 or UTF-16 file and normalise its line endings. Raises `RunError` if unreadable or too large."""
     try:
         with path.open("rb") as file:
-            data = b"" if os.fstat(file.fileno()).st_size > max_bytes else file.read(max_bytes + 1)
+            data = b"" if os.fstat(file.fileno()).st_size > max_bytes else read_at_most(file, max_bytes + 1)
             if max(len(data), os.fstat(file.fileno()).st_size) > max_bytes:
                 raise RunError(f"{path} is larger than the limit of {max_bytes:,} bytes")
     except OSError as error:
@@ -27,6 +28,15 @@ def read_text(path: Path, max_bytes: int) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise RunError(f"{path} line {line}: not UTF-8 text; save the file as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_at_most(file: IO[bytes], limit: int) -> bytes:
+    """Read up to `limit` bytes. Unlike `file.read(limit)`, this takes only as much memory as there is to read."""
+    pieces = []
+    while piece := file.read(min(limit, 1 << 20)):
+        pieces.append(piece)
+        limit -= len(piece)
+    return b"".join(pieces)
 
 
 def require_new_or_empty(folder: Path) -> None:

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from swe_events.events import BatchChosen, EngineStatus, Metrics, Step, TrainerStarted, VersionPublished
+from swe_events.events import BatchChosen, EngineStatus, Heartbeat, Metrics, Step, TrainerStarted, VersionPublished
 from tests.builders import STEP_SETTINGS
 
 METRICS = Metrics(
@@ -61,6 +61,20 @@ class Story:
     def status(self, version, cluster="east", engine="http://one", pause_s=0.25, after_s=0, error=None):
         fields = {"cluster": cluster, "engine": engine, "pause_s": pause_s, "error": error}
         return EngineStatus(**self._stamp(after_s), version=version, checksum="0", **fields)
+
+    def heartbeats(self, *services, after_s=0, is_last=False, **workload):
+        """Of these services, or of all four."""
+        usual = {"in_engines": 8, "in_sandboxes": 1, "tasks": 2, "max_tasks": 4, "cpu_share": 0.1}
+        return [
+            Heartbeat(
+                **self._stamp(after_s),
+                service=service,
+                instance="host/1",
+                is_last=is_last,
+                workload=usual | workload if service == "rollout" else None,
+            )
+            for service in services or ("trainer", "feeder", "controller", "rollout")
+        ]
 
     def _stamp(self, after_s=0):
         return {"run_id": self.run_id, "time": datetime.fromtimestamp(self.now + after_s, UTC)}

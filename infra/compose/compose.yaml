@@ -9,6 +9,7 @@ x-environment: &environment
   <<: *store-keys
   AWS_DEFAULT_REGION: us-east-1
   SGLANG_ADMIN_API_KEY: ${ADMIN_KEY:?put a secret of your own in infra/compose/.env}
+  SWE_EVENTS_ENGINE_KEY: ${ADMIN_KEY:?put a secret of your own in infra/compose/.env}
   HF_TOKEN: ${HF_TOKEN:-}
   # The trainer and the engine share this machine's cores, and a thread that spins keeps one from the other.
   OMP_WAIT_POLICY: PASSIVE

@@ -108,6 +108,14 @@ class Bus:
         with broker_deadline(self.kafka):
             return dict(await Retry(KafkaError).call_async(lambda: self._surveyor.end_offsets(partitions)))
 
+    async def count_partitions(self, topic: str) -> int:
+        """Ask the broker how many partitions a topic has now. Later events are spread over all of them."""
+        producer = self._producer
+        assert producer is not None
+        with broker_deadline(self.kafka):
+            await producer.client.force_metadata_update()
+            return len(await Retry(KafkaError).call_async(lambda: producer.partitions_for(self.topic_name(topic))))
+
     async def history(self, *topics: str) -> list[Event]:
         """Every event that these topics hold now."""
         async with self.read(*topics) as reader:

@@ -3,20 +3,32 @@
 from typing import Any
 
 import anyio
+import structlog
 from aiokafka import TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import NoError, TopicAlreadyExistsError, UnknownTopicOrPartitionError, for_code
+from aiokafka.errors import (
+    ClusterAuthorizationFailedError,
+    KafkaError,
+    NoError,
+    TopicAlreadyExistsError,
+    TopicAuthorizationFailedError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
 
 from swe_events.bus.clients import broker_deadline, kafka_client
 from swe_events.config.settings import KafkaConfig
 from swe_events.errors import RunError
 from swe_events.events.wire import TOPICS
 
+log = structlog.get_logger(__name__)
+
+_NOT_ALLOWED = (TopicAuthorizationFailedError, ClusterAuthorizationFailedError)
 KEEP_FOR_EVER = {"retention.ms": "-1", "retention.bytes": "-1", "cleanup.policy": "delete"}
 WORK_QUEUE_TOPICS = ("tasks", "candidates")
 """The topics with several partitions, to divide among workers. Other topics have one, to keep their records ordered."""
-LATER_TOPICS = ("turns",)
+LATER_TOPICS = ("turns", "heartbeats", "incidents")
 """The topics that a run of release 0.1.0 lacks until it resumes. They then read as empty."""
 
 
@@ -26,7 +38,10 @@ async def ensure_topics(kafka: KafkaConfig, run_name: str) -> None:
         with broker_deadline(kafka):
             cluster = await admin.describe_cluster()
             wanted = wanted_topics(kafka, run_name, len(cluster["brokers"]))
-            await create_topics(admin, wanted)
+            known = await existing_topics(admin)
+            # Ask only for the missing ones: a broker checks the right to create before it looks at what exists.
+            if missing := [topic for topic in wanted if topic.name not in known]:
+                await create_topics(admin, missing)
             while not await _retention_is_confirmed(admin, [topic.name for topic in wanted]):
                 await anyio.sleep(0.1)
 
@@ -50,8 +65,26 @@ async def create_topics(admin: Any, wanted: list[Any], *, validate_only: bool = 
     """Create the topics that do not exist yet. With `validate_only`, only check that the broker would allow it."""
     response = await admin.create_topics(wanted, validate_only=validate_only)
     for name, code, *message in response.topic_errors:
+        if for_code(code) in _NOT_ALLOWED:
+            raise RunError(
+                f"this user may not create topics, and cannot see {', '.join(topic.name for topic in wanted)}; have "
+                "them made with retention.ms=-1 and retention.bytes=-1, and let this user read and write them"
+            )
         if for_code(code) not in (NoError, TopicAlreadyExistsError):
             raise RunError(f"Kafka would not create topic {name}: {for_code(code).__name__} {message}")
+
+
+async def add_partitions(kafka: KafkaConfig, topic: str, count: int) -> None:
+    """Raise a topic's number of partitions to `count`. Raises `RunError` if the broker refuses."""
+    async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
+        with broker_deadline(kafka):
+            try:
+                await admin.create_partitions({topic: NewPartitions(count)})
+            except KafkaError as error:
+                raise RunError(
+                    f"Kafka would not add partitions ({type(error).__name__}); "
+                    f"have this run: kafka-topics.sh --alter --topic {topic} --partitions {count}"
+                ) from error
 
 
 async def existing_topics(admin: Any) -> dict[str, list[Any]]:
@@ -83,7 +116,9 @@ async def _retention_is_confirmed(admin: Any, topics: list[str]) -> bool:
         for code, message, _, topic, entries in response.resources:
             if for_code(code) is UnknownTopicOrPartitionError:
                 return False
-            if code:
+            if for_code(code) in _NOT_ALLOWED:
+                log.info("retention unchecked: this user may not describe the topic's configs", topic=topic)
+            elif code:
                 raise RunError(f"Kafka would not describe topic {topic}: {for_code(code).__name__} {message}")
             for key, value, *_ in entries:
                 if KEEP_FOR_EVER.get(key, value) != value:

@@ -29,6 +29,8 @@ Work = TypeVar("Work", bound=Event)
 
 _POLL_MS = 200
 _COMMIT_TIMEOUT_S = 5
+_METADATA_AGE_MS = 5000
+"""How soon a worker notices that partitions were added."""
 _on_progress: ContextVar[Callable[[], object]] = ContextVar("on_progress", default=lambda: None)
 
 
@@ -83,6 +85,7 @@ async def work_on(
         max_poll_interval_ms=int(bus.kafka.max_poll_interval_s * 1000),
         session_timeout_ms=int(bus.kafka.session_timeout_s * 1000),
         heartbeat_interval_ms=1000,
+        metadata_max_age_ms=_METADATA_AGE_MS,
     ) as consumer:
         worker = _Worker(bus, consumer, run, while_waiting, concurrency, drain or Drain())
         consumer.subscribe([bus.topic_name(kind.topic)], listener=worker)

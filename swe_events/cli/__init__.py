@@ -20,6 +20,7 @@ from swe_events.cli import (
     services,
     sft,
     status,
+    store,
     tail,
     tasks,
     weights,
@@ -67,6 +68,7 @@ def build_app() -> typer.Typer:
     app.command()(export.archive)
     app.command()(export.restore)
     app.add_typer(dead_letters.app, name="dead-letters")
+    app.add_typer(store.app, name="store")
     app.add_typer(tasks.app, name="tasks")
     app.add_typer(weights.app, name="weights")
     services.add_commands(app)

@@ -97,8 +97,8 @@ def evaluate(
 
 
 async def _show_episodes(config: Config, version: int | None, as_json: bool) -> None:
-    from swe_events.evaluation.episodes import read_episodes
     from swe_events.evaluation.single_episode import describe_episode
+    from swe_events.run_state.eval_episodes import read_episodes
     from swe_events.store import open_store
 
     for task in read_episodes(open_store(config), version):

@@ -76,12 +76,27 @@ def _monitor_command(entry: EntryPoint) -> Callable[..., None]:
     that connects to the run's Kafka broker, starting the broker if needed.
     """
 
-    def command(run: RunArgument, overrides: SetOption = None) -> None:
+    def command(
+        run: RunArgument,
+        compared: Annotated[
+            list[Path] | None, typer.Option("--compare", metavar="RUN", help="Draw its curves too. May be repeated.")
+        ] = None,
+        overrides: SetOption = None,
+    ) -> None:
         from swe_events.config import load_config
+        from swe_events.config.loading import as_overrides, config_file
         from swe_events.runs.locating import require_broker, watch_until_done
 
-        require_broker(run, load_config(run, overrides or ()).kafka)
-        _serve(entry, run, overrides or [], partial(watch_until_done, run, overrides or (), remark))
+        given = overrides or []
+        config = load_config(run, given)
+        require_broker(run, config.kafka)
+        for other in compared or ():
+            require_broker(other, load_config(other).kafka)
+        folder = config_file(run).parent
+        if not config.monitor.index_dir and (folder / "logs").is_dir():  # `run` made this folder.
+            given = [*given, *as_overrides({"monitor.index_dir": folder / "monitor"})]
+        others = [partial(watch_until_done, other, (), remark) for other in compared or ()]
+        _serve(entry, run, given, partial(watch_until_done, run, given, remark), others)
 
     return command
 

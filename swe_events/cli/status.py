@@ -4,10 +4,13 @@ from typing import Any
 
 from swe_events.cli.options import JsonOption, RunArgument, SetOption
 from swe_events.cli.terminal import remark, run_command, say, say_json
+from swe_events.errors import printable
+
+_INCIDENTS_SHOWN = 5
 
 
 def status(run: RunArgument, overrides: SetOption = None, as_json: JsonOption = False) -> None:
-    """Show the training step, each engine's weight version, and counts of queued tasks and of trajectories."""
+    """Show what the run is waiting for, its step, each engine's version, counts of trajectories, and incidents."""
 
     async def main() -> None:
         from swe_events.runs.locating import watch
@@ -42,6 +45,7 @@ def broker(run: RunArgument) -> None:
 def _describe_status(report: dict[str, Any]) -> str:
     ledger = report["ledger"]
     reasons = ", ".join(f"{count} {reason}" for reason, count in ledger["dropped"].items())
+    troubles = [incident for incident in report["incidents"] if incident["kind"] not in ("started", "tasks")]
     engines = [
         f"engine        {engine['engine']} ({engine['cluster']}): version {engine['version']}, "
         + (engine["error"] or f"checksum {engine['checksum']}")
@@ -50,6 +54,7 @@ def _describe_status(report: dict[str, Any]) -> str:
     return "\n".join(
         [
             f"run           {report['name']} ({report['run_id']})",
+            f"state         {report['diagnosis']['state']}. {printable(report['diagnosis']['reason'])}",
             f"step          {report['step']}",
             f"version       {report['version']}, checksum {report['checksum']}",
             *engines,
@@ -57,5 +62,9 @@ def _describe_status(report: dict[str, Any]) -> str:
             f" + {sum(ledger['dropped'].values())} dropped" + (f" ({reasons})" if reasons else ""),
             f"lag           {report['lag']['tasks']} tasks",
             f"dead letters  {report['dead_letters']}",
+            *(
+                f"incident      {each['time'][:19]} {printable(each['detail'])}"
+                for each in troubles[-_INCIDENTS_SHOWN:]
+            ),
         ]
     )

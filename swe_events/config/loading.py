@@ -29,7 +29,7 @@ REWARD_WEIGHT = "tasks.reward_weights."
 """A part's name follows this, so any key that starts with it is valid."""
 _PATH_KEYS = (
     *("store.url", "tasks.file", "tasks.import_path", "tasks.rules", "node.staging_dir", "trainer.local_dir"),
-    *("sft.file", "sft.dir"),
+    *("sft.file", "sft.dir", "monitor.index_dir"),
     *("kafka.ca_file", "kafka.cert_file", "kafka.key_file", "kafka.sasl_password_file", "monitor.tensorboard_dir"),
 )
 

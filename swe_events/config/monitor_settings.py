@@ -13,13 +13,15 @@ class MonitorConfig(Section):
     """`[monitor]`: the dashboard, its alerts, and exporting metrics."""
 
     host: str = "127.0.0.1"
-    """The address the monitor binds. It has no login, and shows tasks and model output to whoever reaches it."""
+    """The address the monitor binds. Beyond loopback its data needs a token, which it prints in its address."""
     port: int | None = Field(None, ge=1, le=65535)
     """The monitor's port. If unset, the `monitor` command tries 8600 first, and `run` takes any free port."""
     with_run: bool = True
     """Whether `run` starts a monitor."""
+    index_dir: Path | None = None
+    """The folder for the monitor's index of the log. If unset, the run's `monitor/`, or else the user's cache."""
     entropy_fall: float = Field(0.5, gt=0, le=1)
-    """Alert when entropy over the last 5 steps is lower, by this share, than over the 20 steps before them."""
+    """Alert when entropy over the last 5 steps is this much lower than over the 20 before, and reward is no higher."""
     mismatch_rise: float = Field(10, gt=1)
     """Alert when the engine-trainer KL mismatch of the last 5 steps is this many times that of the 20 steps before."""
     mismatch_floor: float = Field(0.01, ge=0)

@@ -60,7 +60,7 @@ class KafkaConfig(Section):
     bootstrap_servers: Servers | None = None
     """`host:port` of your brokers. If unset, `run` starts a broker in the run's folder."""
     task_partitions: int = Field(16, ge=1, le=10_000)
-    """The number of partitions of the `tasks` topic. At most this many rollout workers get tasks."""
+    """The partitions that the `tasks` topic starts with. The feeder adds one for each worker beyond that number."""
     replication_factor: int | None = Field(None, ge=1)
     """Replicas of each topic. If unset, 3, or the number of brokers if that is smaller."""
     timeout_s: float = Field(120, gt=0)
@@ -162,6 +162,8 @@ class TrainerConfig(Section):
     """Decoupled weight decay."""
     max_grad_norm: float = Field(1, gt=0)
     """Gradients are clipped to this norm."""
+    on_divergence: Literal["stop", "skip_batch", "lower_rate"] = "stop"
+    """If a step breaks the weights: stop, or take it again, without its batch or at a quarter of the rate."""
     objective: Annotated[Literal["cispo", "grpo", "dr_grpo", "dapo", "gspo", "scalerl"], Identifier] = "cispo"
     """A published objective. It sets the loss and the next four keys."""
     advantage_scale: Literal["none", "group", "batch"] | None = None
@@ -218,6 +220,8 @@ class TrainerConfig(Section):
     """The folder for local checkpoints. If unset, the run's `checkpoints/` under `run`, else the user's cache."""
     checkpoint_every_s: float = Field(600, ge=0)
     """Time between checkpoints to the store. After a crash, the steps since the last checkpoint are trained again."""
+    stop_grace_s: float = Field(18, ge=0)
+    """When `run` stops, the trainer's time to finish its step and save. Past it, the next start repeats those steps."""
     keep_checkpoints: int = Field(1, ge=1)
     """How many of the newest checkpoints stay in the store, besides those `store.replay_horizon_steps` keeps."""
     threads: int | None = Field(None, ge=1)

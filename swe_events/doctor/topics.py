@@ -81,7 +81,7 @@ def _check_topic(
         return f"kafka-configs.sh --alter --topic {topic} --add-config {changes}"
 
     if not settings:
-        check.fail(f"we may not read the settings of {topic}", "let this user describe the topic's configs")
+        check.warn(f"we may not read the settings of {topic}", "have its retention.ms and retention.bytes set to -1")
         return
     wrong = [key for key, value in KEEP_FOR_EVER.items() if settings.get(key, value) != value]
     if wrong:

@@ -1,13 +1,16 @@
 """The HTTP client for servers inside the cluster, such as engines, which are never reached through a proxy."""
 
+import os
 from collections import defaultdict
 
 import httpx
 
-from swe_events.service.admin_key import admin_key
+from swe_events.service.admin_key import ENGINE_KEY, admin_key
 
 # Drop idle connections after 2 s. Servers close them after 5 s, which could break a request just being sent.
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
+_ORDINARY_ROUTES = ("/generate", "/model_info", "/server_info", "/ready")
+"""SGLang takes only its `--api-key` on these, and not its admin key."""
 
 
 class ManyConnections(httpx.AsyncBaseTransport):
@@ -40,11 +43,18 @@ def cluster_client(
     timeout_s: float, *, admin: bool, transport: httpx.AsyncBaseTransport | None = None
 ) -> httpx.AsyncClient:
     """An HTTP client that ignores proxy variables. With `admin`, it sends the key that weight updates require."""
-    headers = {"content-type": "application/json"}
-    if admin:
-        headers["authorization"] = f"Bearer {admin_key()}"
+    engine_key = os.environ.get(ENGINE_KEY)
+    main_key = admin_key() if admin else engine_key
+
+    def authorise(request: httpx.Request) -> httpx.Request:
+        key = engine_key if engine_key and request.url.path in _ORDINARY_ROUTES else main_key
+        if key:
+            request.headers["authorization"] = f"Bearer {key}"
+        return request
+
     return httpx.AsyncClient(
-        headers=headers,
+        headers={"content-type": "application/json"},
+        auth=authorise,
         timeout=httpx.Timeout(timeout_s, connect=5),
         limits=_LIMITS,
         transport=transport,

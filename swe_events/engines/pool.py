@@ -34,6 +34,7 @@ from swe_events.models.experts import ExpertShape, expert_shape
 from swe_events.models.hub import read_config
 from swe_events.models.tokenizer import Tokenizer
 from swe_events.retry import Retry
+from swe_events.service.activity import counted
 
 log = structlog.get_logger(__name__)
 
@@ -221,7 +222,8 @@ class EnginePool:
         retry = Retry(EngineUnavailable, timeout_s=timeout_s, on_retry=unpin)
         while not all(rollout.is_finished for rollout in rollouts):
             try:
-                await retry.call_async(lambda: self._sample_slice(rollouts, stop, min_version, affinity))
+                with counted("in_engines", len(rollouts)):
+                    await retry.call_async(lambda: self._sample_slice(rollouts, stop, min_version, affinity))
             except EngineUnavailable as error:
                 raise RunError(f"{error}, for {timeout_s:g} s; check the engine's log") from error
         return [rollout.so_far for rollout in rollouts]

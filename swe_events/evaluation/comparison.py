@@ -9,10 +9,10 @@ from pydantic import BaseModel
 
 from swe_events.config import Config, load_config
 from swe_events.config.changes import training_settings
-from swe_events.evaluation.episodes import read_episodes
 from swe_events.events import Step, VersionPublished
 from swe_events.rl.estimates import Estimate, mean_difference, mean_rate, paired_p_value
 from swe_events.run_state.curves import evaluation_values, step_values
+from swe_events.run_state.eval_episodes import read_episodes
 from swe_events.run_state.evaluations import EVALUATIONS, Evaluation
 from swe_events.runs.downloads import Say
 from swe_events.runs.locating import watch

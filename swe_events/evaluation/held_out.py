@@ -22,13 +22,13 @@ from swe_events.config import Config
 from swe_events.config.agent_settings import AgentConfig
 from swe_events.curation.inspection import TaskSampler
 from swe_events.errors import RunError
-from swe_events.evaluation.episodes import TaskEpisodes, write_episodes
 from swe_events.events import Assignment, Trajectory
 from swe_events.events.task import Task
 from swe_events.rl.estimates import Estimate, mean_difference, mean_rate, pass_at_k
 from swe_events.rollout.agents.agent import Agent, Rollout, events_of
 from swe_events.rollout.agents.factory import agent_with_own_engine
 from swe_events.rollout.grading.rewards import Score
+from swe_events.run_state.eval_episodes import TaskEpisodes, write_episodes
 from swe_events.run_state.evaluations import EVALUATIONS, Evaluation, PassRate
 from swe_events.store import Store, open_store
 from swe_events.tasks.scheduler import episode_samplings, sampling_for

@@ -71,6 +71,8 @@ class Verdict(Part):
     detail: str = ""
     rule: str | None = None
     """The anti-cheating rule that the episode broke, if any."""
+    failing_tests: list[str] = Field([])
+    """Up to 100 of the tests that a repository task names, and that did not pass."""
 
 
 class Failure(Part):

@@ -1,6 +1,10 @@
-"""Operational events: the status of engines, and records that could not be used."""
+"""Operational events: the status of engines, incidents, heartbeats, and records that could not be used."""
 
-from swe_events.events.envelope import Count, Event
+from pydantic import Field
+
+from swe_events.events.envelope import Count, Event, Part
+
+HEARTBEAT_S = 5
 
 
 class EngineStatus(Event):
@@ -41,3 +45,42 @@ class DeadLetter(Event):
     """The size of the record's value, in bytes."""
     excerpt: str
     """The record's first bytes, as text."""
+
+
+class Incident(Event):
+    """Something that befell the run and stays on record, such as a restart or a repair."""
+
+    topic = "incidents"
+
+    service: str = Field(max_length=100)
+    """The service that it concerns, or `run`."""
+    kind: str = Field(max_length=100)
+    """`started`, `restarted`, `stopped`, `failed`, `diverged`, `damaged`, `repaired`, `config`, `tasks` or `scaled`."""
+    detail: str = ""
+
+
+class Workload(Part):
+    """What a rollout worker's episodes have been doing. Counts are means over the time since its last heartbeat."""
+
+    in_engines: float
+    """Episodes that waited for tokens."""
+    in_sandboxes: float
+    """The other episodes in progress: in tools, in a harness, or being graded."""
+    tasks: float
+    """Records of the `tasks` topic in progress."""
+    max_tasks: Count
+    cpu_share: float
+    """The share of one core that the worker's event loop used."""
+
+
+class Heartbeat(Event):
+    """A sign of life. The trainer, the feeder, each controller and each rollout worker send one every five seconds."""
+
+    topic = "heartbeats"
+
+    service: str = Field(max_length=100)
+    instance: str = Field(max_length=200)
+    """The process, as `host/pid`."""
+    is_last: bool = False
+    """Whether the process is exiting in good order."""
+    workload: Workload | None = None

@@ -13,6 +13,7 @@ from swe_events.events.envelope import Count, Event, Part
 
 EQUAL_REWARDS = "equal_rewards"
 """The drop reason for DAPO's dynamic sampling. It is a normal part of training, and no sign of trouble."""
+DivergenceAction = Literal["stop", "skip_batch", "lower_rate"]
 
 
 class ObjectiveSettings(Part):
@@ -133,7 +134,7 @@ class Dropped(Event):
     """The dropped trajectories. Empty if none of the group's trajectories arrived."""
     reason: str
     """`superseded` (the group was already trained or given up), `stale` (its weights were too old), `incomplete` (only
-    part arrived), `timeout` (nothing arrived), `invalid`, `equal_rewards`, or a trajectory's failure reason."""
+    part arrived), `timeout` (nothing arrived), `invalid`, `equal_rewards`, `diverged`, or a failure's reason."""
     detail: str = ""
     replace: bool
     """Whether the whole group is given up, so that another is sampled in its place."""
@@ -141,7 +142,34 @@ class Dropped(Event):
     """For `equal_rewards`, what each of the group's episodes earned."""
 
 
-Decision = TrainerStarted | BatchChosen | Dropped
+class Diverged(Event):
+    """A step's update broke the weights. They are not published, and the step's `BatchChosen` no longer counts."""
+
+    topic = "decisions"
+
+    kind: Literal["diverged"] = "diverged"
+    epoch: Count
+    """The trainer's epoch. Readers ignore this event unless the latest `TrainerStarted` before it has this epoch."""
+    step: int = Field(ge=1)
+    detail: str
+    action: DivergenceAction
+    """What follows: the trainer stops, or takes the step again on other groups or at a lower rate."""
+    peak_rate: float
+    """The value of `trainer.learning_rate`. A lowered rate holds for as long as that stays the same."""
+
+    def describe(self) -> str:
+        """What happened and what follows, as the rest of a sentence that starts with "training"."""
+        back = f"back to step {self.step - 1}"
+        follows = {
+            "stop": f"To go {back}, resume with a lower trainer.learning_rate, or with trainer.on_divergence = "
+            "skip_batch or lower_rate",
+            "skip_batch": f"It goes {back}, and on without that batch",
+            "lower_rate": f"It goes {back}, and on at a lower rate",
+        }
+        return f"diverged at step {self.step}: {self.detail}. Those weights were not published. {follows[self.action]}"
+
+
+Decision = TrainerStarted | BatchChosen | Diverged | Dropped
 
 
 class Metrics(Part):

@@ -11,10 +11,10 @@ from swe_events.events.curation import Candidate, Finding
 from swe_events.events.envelope import Event
 from swe_events.events.episodes import Assignment, Trajectory, TurnTaken
 from swe_events.events.masks import Masks
-from swe_events.events.operations import DeadLetter, EngineStatus
+from swe_events.events.operations import DeadLetter, EngineStatus, Heartbeat, Incident
 from swe_events.events.routing import Routing
 from swe_events.events.segments import shortened
-from swe_events.events.training import BatchChosen, Decision, Dropped, Step, TrainerStarted, VersionPublished
+from swe_events.events.training import BatchChosen, Decision, Diverged, Dropped, Step, TrainerStarted, VersionPublished
 
 JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
     "tasks": TypeAdapter(Assignment),
@@ -24,6 +24,8 @@ JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
     "decisions": TypeAdapter(Annotated[Decision, Field(discriminator="kind")]),
     "weights": TypeAdapter(VersionPublished),
     "status": TypeAdapter(EngineStatus),
+    "heartbeats": TypeAdapter(Heartbeat),
+    "incidents": TypeAdapter(Incident),
     "dead-letters": TypeAdapter(DeadLetter),
     "candidates": TypeAdapter(Candidate),
     "findings": TypeAdapter(Finding),
@@ -31,8 +33,8 @@ JSON_TOPICS: dict[str, TypeAdapter[Any]] = {
 BINARY_TOPICS: dict[str, type[Attachment]] = {"masks": Masks, "routing": Routing}
 TOPICS = (*JSON_TOPICS, *BINARY_TOPICS)
 _TYPES: tuple[type[Event], ...] = (
-    *(Assignment, TurnTaken, Trajectory, Masks, Routing, TrainerStarted, BatchChosen, Dropped, Step),
-    *(VersionPublished, EngineStatus, DeadLetter, Candidate, Finding),
+    *(Assignment, TurnTaken, Trajectory, Masks, Routing, TrainerStarted, BatchChosen, Diverged, Dropped, Step),
+    *(VersionPublished, EngineStatus, Heartbeat, Incident, DeadLetter, Candidate, Finding),
 )
 EVENT_TYPES = {kind.topic: [other for other in _TYPES if other.topic == kind.topic] for kind in _TYPES}
 """The event classes of each topic. Topics are in the order in which a task's events occur."""

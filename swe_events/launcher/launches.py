@@ -4,6 +4,7 @@ The live config is the run's config plus the addresses chosen at start-up. A slo
 """
 
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,17 +13,17 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from swe_events.config import Config
+from swe_events.config.loading import as_overrides
 from swe_events.config.section import Slot
 from swe_events.errors import SUPERVISED
 from swe_events.models.cores import LOCK_VARIABLE
 from swe_events.models.experts import expert_shape
 from swe_events.models.hub import read_config
+from swe_events.monitoring.address import GENERATED_TOKEN
 from swe_events.runs.folder import RunFolder
 from swe_events.service.admin_key import admin_key
 
 COMMAND = (sys.executable, "-P", "-m", "swe_events")
-TRAINER_GRACE_S = 120
-"""Time for a stopping trainer to finish its step and write a checkpoint. If killed, it recovers from Kafka."""
 _LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _SGLANG_KEEP_SET_CAP = 4096
 
@@ -72,10 +73,11 @@ def sft(config: Config, config_file: Path, source: Path) -> Launch:
     return on_ranks(launch, config) if config.devices.trainer else launch
 
 
-def monitor(folder: RunFolder, port: int) -> Launch:
+def monitor(folder: RunFolder, port: int, token: str | None) -> Launch:
     """The launch of the monitor. The port is a flag, not in the live config, so a second monitor can use another."""
     launch = service("monitor", folder)
-    return launch._replace(command=[*launch.command, f"--set=monitor.port={port}"])
+    environment = launch.environment | ({GENERATED_TOKEN: token} if token else {})
+    return launch._replace(command=[*launch.command, f"--set=monitor.port={port}"], environment=environment)
 
 
 def trainer(config: Config, folder: RunFolder) -> Launch:
@@ -94,7 +96,7 @@ def on_ranks(launch: Launch, config: Config) -> Launch:
     # Rendezvous through a new temporary file at each start, which needs no port.
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=", "--local-addr=127.0.0.1"]
     environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": str(config.trainer.threads or 1)}
-    environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(TRAINER_GRACE_S)
+    environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(config.trainer.stop_grace_s))
     return launch._replace(
         command=[*torchrun, *rendezvous, *launch.command, f"--set=model.device={_device_type(slots)}"],
         environment=launch.environment | environment | _LOOPBACK_ONLY | _visible_devices(slots),
@@ -109,7 +111,11 @@ def engines(config: Config, folder: RunFolder, model: Path) -> list[Launch]:
     if config.devices.engines:
         servers = enumerate(zip(config.engine.urls, config.devices.engines, strict=True))
         return [sglang(f"engine-{number}", config, model, url, slots) for number, (url, slots) in servers]
-    return [] if config.engine.urls else [service("engine", folder)]
+    if config.engine.urls:
+        return []
+    launch = service("engine", folder)
+    overrides = as_overrides({"model.name": model, "sft.steps": 0})
+    return [launch._replace(command=[*launch.command, *(f"--set={override}" for override in overrides)])]
 
 
 def sglang(name: str, config: Config, model: Path, url: str, slots: Sequence[Slot]) -> Launch:

@@ -16,6 +16,7 @@ import anyio.to_thread
 from swe_events.bus import Bus, Reader, join_run
 from swe_events.bus.clients import probe
 from swe_events.config import Config
+from swe_events.config.changes import training_settings
 from swe_events.config.loading import Settings
 from swe_events.config.settings import KafkaConfig
 from swe_events.evaluation.held_out import VersionChanged, evaluation_key, record_evaluation, sample_held_out
@@ -23,13 +24,16 @@ from swe_events.events import Dropped, EngineStatus, Step
 from swe_events.events.training import EQUAL_REWARDS
 from swe_events.launcher import launches, progress
 from swe_events.launcher.devices import check_devices
+from swe_events.launcher.incidents import incident_log
 from swe_events.launcher.origin import Origin
 from swe_events.launcher.preparation import needs_tasks, prepare
 from swe_events.launcher.references import require_a_passing_reference
+from swe_events.launcher.resuming import model_for_resume
+from swe_events.launcher.stalls import StallReporter
 from swe_events.launcher.supervisor import Supervisor, live_config, supervise
 from swe_events.models.auto_classes import check_trust
 from swe_events.models.hub import check_model, fetch_model, read_config
-from swe_events.monitoring.address import listen_for_browsers, page_url
+from swe_events.monitoring.address import listen_for_browsers, monitor_token, page_url
 from swe_events.monitoring.sinks import sinks_named_in
 from swe_events.rl.objective import Objective
 from swe_events.rollout.agents.factory import agent_for_run, wait_for_first_version
@@ -40,12 +44,15 @@ from swe_events.runs.broker import Broker
 from swe_events.runs.child_process import free_ports
 from swe_events.runs.downloads import Say
 from swe_events.runs.folder import RunFolder
+from swe_events.runs.task_record import announce_tasks
 from swe_events.store import open_store
 from swe_events.store.documents import read_document
 from swe_events.tasks.splits import TaskSet, load_tasks
 from swe_events.weights.chain import latest_version, read_manifest, write_version
 
 _DROPS_SHOWN = 3
+_LAST_LOOK_S = 3
+"""Time for the monitor, and then an open page, to fetch the last evaluation."""
 
 
 async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Origin | None = None) -> dict[str, Any]:
@@ -55,7 +62,7 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Orig
     """
     config, changes = folder.resolve_config(origin.settings_for(folder, given) if origin else given)
     tasks = None if needs_tasks(config) else load_tasks(config.tasks)
-    await _check_before_downloads(config, say)
+    has_model_in_store = await _check_before_downloads(config, say, bool(origin))
     with folder.claim():
         # Test the monitor's port after locking the folder, so a run already live here is not reported as a busy port.
         if config.monitor.with_run and config.monitor.port:
@@ -67,27 +74,35 @@ async def run_locally(folder: RunFolder, given: Settings, say: Say, origin: Orig
         say(f"Model {config.model.name}; {len(tasks.train)} training tasks, {len(tasks.held_out)} held out")
         if latest_version(open_store(config)) is None:
             await require_a_passing_reference(config, tasks.train, say)
-        model = await anyio.to_thread.run_sync(fetch_model, config.initial_model, abandon_on_cancel=True)
+        if not has_model_in_store:
+            model = await anyio.to_thread.run_sync(fetch_model, config.initial_model, abandon_on_cancel=True)
         async with _local_broker(folder, config.kafka, say) as broker:
             live = live_config(config, broker)
             if origin:
                 await origin.copy_into(live, say)
-            async with join_run(live, "run") as bus:
+            async with join_run(live, "run") as bus, incident_log(live, bus.run_id) as record:
                 folder.save_config(config)
+                for change in changes:
+                    record("run", "config", f"Config changed: {change.partition(':')[0]}")  # Values may hold secrets.
+                if task_change := await announce_tasks(bus, tasks):
+                    say(task_change)
+                if has_model_in_store:
+                    model = await model_for_resume(config, bus.store, folder, say)
+                    await _check_model(config, model, say)
                 say(f"Kafka at {live.kafka.bootstrap_servers}, topics {bus.topic_name('*')}")
                 say(f"Logs in {folder.path / 'logs'}")
-                async with supervise(folder, live, broker, say) as services:
-                    if config.monitor.with_run:
-                        port = config.monitor.port or free_ports(1)[0]
-                        services.start(launches.monitor(folder, port))
-                        say(f"Dashboard at {page_url(config.monitor.host, port)}")
-                    summary = await _train(live, folder, model, tasks, bus.read_only, services, say)
+                record("run", "started", "The run was started")
+                async with supervise(folder, live, broker, say, record) as services:
+                    summary = await _train_and_watch(live, folder, model, tasks, bus.read_only, services, say)
     say(f"To see the dashboard again: swe-events monitor {shlex.quote(str(folder.path))}")
     return summary
 
 
-async def _check_before_downloads(config: Config, say: Say) -> None:
-    """Fail early on a bad objective, metrics sink, harness, store, grader, broker, model or device map."""
+async def _check_before_downloads(config: Config, say: Say, is_fork: bool) -> bool:
+    """Fail early on a bad objective, metrics sink, harness, store, grader, broker, model or device map.
+
+    Returns whether a store has the model already. Its folder and the hub are then not needed, and not looked at.
+    """
     Objective.from_config(config)
     if config.monitor.with_run:
         sinks_named_in(config.monitor)
@@ -98,9 +113,35 @@ async def _check_before_downloads(config: Config, say: Say) -> None:
         pass
     if config.kafka.bootstrap_servers:
         await probe(config.kafka)
+    if is_fork or latest_version(open_store(config)) is not None:
+        return True
     model_folder = await anyio.to_thread.run_sync(check_model, config.model.name, abandon_on_cancel=True)
+    await _check_model(config, model_folder, say)
+    return False
+
+
+async def _check_model(config: Config, model_folder: Path, say: Say) -> None:
     check_trust(model_folder, trust_remote_code=config.model.trust_remote_code)
     await anyio.to_thread.run_sync(check_devices, config, model_folder, say, abandon_on_cancel=True)
+
+
+async def _train_and_watch(
+    config: Config, folder: RunFolder, model: Path, tasks: TaskSet, bus: Bus, services: Supervisor, say: Say
+) -> dict[str, Any]:
+    """Train, with a dashboard if the config asks for one, and say what holds the run up."""
+    if config.monitor.with_run:
+        port = config.monitor.port or free_ports(1)[0]
+        token = monitor_token(config.monitor)
+        services.start(launches.monitor(folder, port, token))
+        say(f"Dashboard at {page_url(config.monitor.host, port, token)}")
+    stalls = StallReporter(bus, training_settings(config), say)
+    async with anyio.create_task_group() as background:
+        background.start_soon(stalls.keep_reporting)
+        summary = await _train(config, folder, model, tasks, bus, services, stalls, say)
+        background.cancel_scope.cancel()
+    if config.monitor.with_run and summary["after"]:
+        await anyio.sleep(_LAST_LOOK_S)
+    return summary
 
 
 @asynccontextmanager
@@ -114,9 +155,21 @@ async def _local_broker(folder: RunFolder, config: KafkaConfig, say: Say) -> Asy
 
 
 async def _train(
-    config: Config, folder: RunFolder, model: Path, tasks: TaskSet, bus: Bus, services: Supervisor, say: Say
+    config: Config,
+    folder: RunFolder,
+    model: Path,
+    tasks: TaskSet,
+    bus: Bus,
+    services: Supervisor,
+    stalls: StallReporter,
+    say: Say,
 ) -> dict[str, Any]:
     """Start the services and follow training to its end, evaluating before, after and every `eval.every` steps."""
+
+    async def evaluate(version: int) -> Evaluation | None:
+        with stalls.evaluating():
+            return await _evaluate(config, tasks, bus, version, say)
+
     served: dict[str, int | None] = {}
     async with bus.read("status", from_end=True) as statuses:
         services.start(launches.trainer(config, folder))
@@ -129,7 +182,7 @@ async def _train(
         services.start(launches.service("controller", folder), launches.worker(folder))
         # Wait for the new controller to report on the engines. Until then, an engine may hold another run's weights.
         await _wait_for_engines(statuses, served, 0)
-        before = await _evaluate(config, tasks, bus, 0, say)
+        before = await evaluate(0)
         async with bus.read("steps", "decisions") as reader:
             steps = _StepFollower(config.steps, reader, services, say)
             await steps.catch_up()
@@ -140,7 +193,7 @@ async def _train(
                 version = read_manifest(bus.store).version
                 await _wait_for_engines(statuses, served, version)
                 try:
-                    await _evaluate(config, tasks, bus, version, say)
+                    await evaluate(version)
                 except* VersionChanged:  # In a resumed run, tasks already queued can carry training past `last_step`.
                     say(f"Training went on, so measure it with: swe-events eval RUN --version {version} --record")
             services.start(launches.feeder(folder, config.steps))
@@ -148,7 +201,7 @@ async def _train(
         await services.wait_for_exit("trainer")
         final = read_manifest(bus.store)
         await _wait_for_engines(statuses, served, final.version)
-    after = await _evaluate(config, tasks, bus, final.version, say)
+    after = await evaluate(final.version)
     if before and after:
         for line in progress.compare(before, after):
             say(line)

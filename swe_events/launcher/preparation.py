@@ -33,10 +33,11 @@ def needs_warm_start(config: Config) -> bool:
 
 async def prepare(config: Config, folder: RunFolder, say: Say) -> None:
     """Run the stages that are not done yet."""
+    if latest_version(open_store(config)) is not None:  # The store now holds the warm-started model, as version 0.
+        if needs_tasks(config):
+            raise RunError(f"this run has begun, but {config.tasks.file} is missing; restore it, or start a new run")
+        return
     if needs_tasks(config) or needs_warm_start(config):
-        if latest_version(open_store(config)) is not None:
-            lost = config.tasks.file if needs_tasks(config) else config.sft.dir
-            raise RunError(f"this run has begun, but {lost} is missing; restore it, or start a new run")
         folder.save_config(config)
     if needs_tasks(config):
         from swe_events.task_making.maker import make_task_file
@@ -77,6 +78,6 @@ async def _warm_start(config: Config, folder: RunFolder, say: Say) -> None:
                     break
                 await anyio.sleep(0.5)
     finally:
-        await child.stop(launches.TRAINER_GRACE_S)
+        await child.stop(config.trainer.stop_grace_s)
     if child.exit_code:
         raise RunError(f"the warm start stopped with exit code {child.exit_code}: {cause}")

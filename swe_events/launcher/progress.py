@@ -35,7 +35,7 @@ class StepLines:
         return (
             f"{f'{step.step}/{self._total}':>9}  {metrics.mean_sampled_reward:6.3f}  {abs(metrics.entropy):7.3f}  "
             f"{mismatch:>11}  {delta:>9}  {left:>9}"
-        )
+        ) + (f"  skipped: {step.skipped}" if step.skipped else "")
 
 
 def counter(say: Say) -> Callable[[int, int], None]:

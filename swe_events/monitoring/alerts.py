@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from swe_events.config.monitor_settings import MonitorConfig
 from swe_events.monitoring.clusters import Cluster
-from swe_events.monitoring.timeline import RECENT_STEPS, Timeline
+from swe_events.run_state.diagnosis import Diagnosis, duration
+from swe_events.run_state.timeline import RECENT_STEPS, Timeline
 
 KINDS = ("falling_entropy", "rising_mismatch", "stalled_trainer", "lagging_cluster")
 _EARLIER_STEPS = 20
@@ -26,12 +27,15 @@ class Alert:
     message: str
 
 
-def alerts_of(timeline: Timeline, clusters: list[Cluster], limits: MonitorConfig, now: float) -> Iterator[Alert]:
+def alerts_of(
+    timeline: Timeline, clusters: list[Cluster], diagnosis: Diagnosis, limits: MonitorConfig, now: float
+) -> Iterator[Alert]:
     """Yield the alerts that are active at `now`. A finished run gets no stall or lag alerts."""
-    if entropy := _trend(timeline, "entropy"):
+    if (entropy := _trend(timeline, "entropy")) and (reward := _trend(timeline, "mean_sampled_reward")):
         earlier, recent = entropy
-        if recent < (1 - limits.entropy_fall) * earlier:
-            yield Alert("falling_entropy", f"Entropy fell from {earlier:.3g} to {recent:.3g}.")
+        # A policy that learns grows more certain too, so only a fall that buys no reward is a sign of collapse.
+        if recent < (1 - limits.entropy_fall) * earlier and reward[1] <= reward[0]:
+            yield Alert("falling_entropy", f"Entropy fell from {earlier:.3g} to {recent:.3g}, and reward did not rise.")
     if mismatch := _trend(timeline, "kl_mismatch"):
         earlier, recent = mismatch
         if recent > max(limits.mismatch_floor, limits.mismatch_rise * earlier):
@@ -39,19 +43,14 @@ def alerts_of(timeline: Timeline, clusters: list[Cluster], limits: MonitorConfig
     if timeline.is_finished:
         return
     quiet_s = timeline.quiet_s(now)
-    if quiet_s > max(limits.stall_s, _STALL_GAPS * (timeline.usual_gap_s() or 0)):
-        yield Alert("stalled_trainer", f"The trainer has taken no step for {duration(quiet_s)}.")
+    if diagnosis.state == "blocked":
+        yield Alert("stalled_trainer", diagnosis.reason)
+    elif quiet_s > max(limits.stall_s, _STALL_GAPS * (timeline.usual_gap_s() or 0)):
+        yield Alert("stalled_trainer", f"The trainer has taken no step for {duration(quiet_s)}. {diagnosis.reason}")
     for cluster in clusters:
         if cluster.behind_s > limits.lag_s:
             lacking = "served no version" if cluster.version is None else f"lacked version {cluster.version + 1}"
             yield Alert("lagging_cluster", f"Cluster {cluster.name} has {lacking} for {duration(cluster.behind_s)}.")
-
-
-def duration(seconds: float) -> str:
-    """Format a duration in seconds, minutes or hours, whichever suits its size."""
-    if seconds < 120:
-        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
 
 
 def _trend(timeline: Timeline, metric: str) -> tuple[float, float] | None:

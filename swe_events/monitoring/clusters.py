@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from swe_events.events import EngineStatus
-from swe_events.monitoring.timeline import Timeline
+from swe_events.run_state.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Cluster:
     version: int | None
     """The oldest version that its engines serve. Engines with no version, such as those that are down, are ignored."""
     versions_behind: int
+    """If `version` is None, the number of versions that there are."""
     behind_s: float
-    """Seconds since `version + 1` was published, or 0. If `version` is None, seconds since the last engine status."""
+    """Seconds since a later version was published, or 0. If `version` is None, since the last engine status."""
     engines: list[Engine]
 
 
@@ -46,8 +47,8 @@ def _cluster(name: str, statuses: list[EngineStatus], timeline: Timeline, now: f
     if version is None:
         since = max(status.time.timestamp() for status in statuses)
     else:
-        next_version = timeline.versions.get(version + 1)
-        since = next_version.time.timestamp() if next_version else now
+        later = (published.time.timestamp() for number, published in timeline.versions.items() if number > version)
+        since = min(later, default=now)
     newest = timeline.newest.version if timeline.newest else -1
     engines = [
         Engine(status.engine, status.version, timeline.last_pauses.get((name, status.engine)), status.error)

@@ -1,23 +1,29 @@
-"""The dashboard's detail views: a step's groups, an episode, and its tokens. Each is read from the log on request.
+"""The dashboard's detail views: a step's groups, an evaluation's tasks, an episode, and its tokens.
 
 The log is the run's Kafka topics. A group is the episodes sampled for one task, and a trajectory is an episode's
 record, made of segments (token sequences). A token's keep-set is the ids that top-p sampling could have chosen in its
 place. Keep-sets are in the `masks` topic.
 """
 
-from collections.abc import AsyncIterator
 from itertools import groupby
+from sqlite3 import Connection
 from typing import Any
 
 import anyio.to_thread
+import orjson
 
+from swe_events.bus import Bus, Position
 from swe_events.errors import RunError
-from swe_events.events import Masks, Segment, Trajectory
+from swe_events.events import Event, Masks, Segment, Trajectory
 from swe_events.monitoring.following import FollowedRun
+from swe_events.monitoring.queries import ROWS_PER_PAGE, Row, episodes_where
+from swe_events.run_state.eval_episodes import TaskEpisodes, episode_keys
+from swe_events.run_state.evaluations import Evaluation
+from swe_events.store.documents import read_document
 
 EPISODES_PER_PAGE = 128
 TOKENS_PER_PAGE = 4096
-_MASKS_DEADLINE_S = 15
+_WAIT_MS = 20
 _EXCERPT_CHARACTERS = 200
 
 
@@ -25,45 +31,96 @@ class NotInTheLog(RunError):
     """The requested step, episode or token does not exist. The monitor answers with status 404."""
 
 
-async def step_page(run: FollowedRun, step: int, start: int) -> dict[str, Any]:
-    """A step's metrics and one page of its batch: whole groups, from the episode at index `start`."""
-    batch = run.timeline.ledger.decisions.batches.get(step)
-    summary = run.timeline.steps.get(step)
+def step_page(db: Connection, step: int, start: int) -> Row:
+    """A step's metrics and one page of its batch: whole groups, from the episode at index `start`.
+
+    A group also shows those of its episodes that were dropped. Episodes that are not indexed yet are left out.
+    """
+    batch = db.execute("SELECT * FROM batches LEFT JOIN steps USING (step) WHERE step = ?", (step,)).fetchone()
+    [last] = db.execute("SELECT coalesce(max(step), 0) FROM batches").fetchone()
     if not batch:
-        raise NotInTheLog(f"there is no step {step}; the run has taken steps 1 to {run.timeline.step}")
-    ids: list[str] = []
-    for _, group_ids in groupby(batch.trajectory_ids[start:], _group_of):
-        if len(ids) >= EPISODES_PER_PAGE:
+        raise NotInTheLog(f"there is no step {step}; the run has come to step {last}")
+    all_ids = orjson.loads(batch["ids"])
+    start = start if start < len(all_ids) else 0
+    shaped_rewards = dict(zip(all_ids, orjson.loads(batch["shaped_rewards"]) or (), strict=False))
+    shown = 0
+    is_complete = True
+    groups = []
+    for number, ids in groupby(all_ids[start:], lambda name: name.partition("-")[0]):
+        if shown >= EPISODES_PER_PAGE:
             break
-        ids += group_ids
-    shaped_rewards = dict(zip(batch.trajectory_ids, batch.shaped_rewards or (), strict=False))
-    groups: dict[int, dict[str, Any]] = {}
-    async for trajectory in _trajectories(run, ids):  # Keep only summaries: a long trajectory takes tens of MB.
-        empty_group = {"group": trajectory.group, "task_id": trajectory.task_id, "episodes": []}
-        groups.setdefault(trajectory.group, empty_group)["episodes"].append(
-            _episode_summary(trajectory, shaped_rewards)
-        )
-    for group in groups.values():
-        group["episodes"].sort(key=lambda episode: ids.index(episode["id"]))
+        trained = list(ids)
+        shown += len(trained)
+        episodes = {row["id"]: row for row in episodes_where(db, '"group"', number)}
+        is_complete = is_complete and episodes.keys() >= set(trained)
+        ordered = [episodes[name] for name in dict.fromkeys([*trained, *episodes]) if name in episodes]
+        if ordered:
+            rows = [episode | {"shaped_reward": shaped_rewards.get(episode["id"])} for episode in ordered]
+            groups.append({"group": rows[0]["group"], "task_id": rows[0]["task_id"], "episodes": rows})
     return {
         "step": step,
-        "version": batch.version,
-        "metrics": summary and summary.metrics.model_dump(),
-        "skipped": summary and summary.skipped,
-        "episodes": len(batch.trajectory_ids),
+        "is_last": step == last,
+        "is_final": is_complete and batch["metrics"] is not None,
+        "version": batch["version"],
+        "metrics": batch["metrics"] and orjson.loads(batch["metrics"]),
+        "skipped": batch["skipped"],
+        "episodes": len(all_ids),
         "start": start,
-        "stop": start + len(ids),
-        "groups": [groups[number] for number in sorted(groups)],
+        "stop": start + shown,
+        "groups": groups,
     }
 
 
-async def episode_page(run: FollowedRun, name: str) -> dict[str, Any]:
-    """The trajectory with the id `name`, with each segment reduced to its token counts."""
+async def episode_page(run: FollowedRun, name: str) -> Row:
+    """The trajectory with the id `name`, its fate, and each segment's token counts in place of its tokens."""
     trajectory = await _trajectory(run, name)
+    [row] = episodes_where(run.index.db, "id", name)
     segments = [
         {"tokens": len(segment.token_ids), "sampled": len(segment.log_probs)} for segment in trajectory.segments
     ]
-    return trajectory.model_dump(mode="json", exclude={"segments"}) | {"segments": segments}
+    fate = {key: row[key] for key in ("step", "outcome", "tokens")}
+    return trajectory.model_dump(mode="json", exclude={"segments"}) | fate | {"segments": segments}
+
+
+def evaluation_page(run: FollowedRun, version: int, start: int) -> Row:
+    """A version's held-out result, and one page of its tasks, each with its episodes' rewards."""
+    key, evaluation = _evaluation(run, version)
+    keys = episode_keys(run.bus.store, key)
+    rows = []
+    for number, task_key in list(enumerate(keys))[start : start + ROWS_PER_PAGE]:
+        task = read_document(run.bus.store, task_key, TaskEpisodes)
+        episodes = [
+            {
+                "id": f"{version}/{number}/{index}",
+                "reward": episode.reward,
+                "passed": bool(episode.verdict and episode.verdict.passed),
+                "tokens": episode.costs.sampled_tokens,
+                "finish_reason": episode.finish_reason,
+                "excerpt": episode.completion[:_EXCERPT_CHARACTERS],
+            }
+            for index, episode in enumerate(task.episodes)
+        ]
+        rows.append({"task_id": task.task_id, "split": task.split, "episodes": episodes})
+    listed = {"rows": rows, "start": start, "page": ROWS_PER_PAGE, "total": len(keys)}
+    return listed | {"evaluation": evaluation.model_dump(mode="json")}
+
+
+def held_out_episode_page(run: FollowedRun, version: int, task_number: int, index: int) -> Row:
+    """One episode of an evaluation. Its tokens were not stored."""
+    keys = episode_keys(run.bus.store, _evaluation(run, version)[0])[task_number:]
+    task = read_document(run.bus.store, keys[0], TaskEpisodes) if keys else None
+    if not task or index >= len(task.episodes):
+        raise NotInTheLog(f"the evaluation of version {version} has no such episode")
+    episode = task.episodes[index]
+    label = f"{index} of version {version}" if index else f"of version {version}, greedy"
+    fate = {"id": label, "outcome": "held out", "tokens": episode.costs.sampled_tokens, "prompt": task.prompt}
+    return episode.model_dump(mode="json") | fate
+
+
+def _evaluation(run: FollowedRun, version: int) -> tuple[str, Evaluation]:
+    if version not in run.evaluations:
+        raise NotInTheLog(f"version {version} has no evaluation")
+    return run.evaluations[version]
 
 
 async def token_page(run: FollowedRun, name: str, number: int, start: int) -> dict[str, Any]:
@@ -106,47 +163,23 @@ def _sampled(segment: Segment, sizes: list[int]) -> dict[int, dict[str, float | 
 
 
 async def _keep_set_sizes(run: FollowedRun, trajectory: Trajectory) -> list[int]:
-    """The size of each sampled token's keep-set. Empty if the trajectory has no masks, or none are found in time."""
-    if not trajectory.masks_hash:
-        return []
+    """The size of each sampled token's keep-set. Empty if the trajectory has no masks, or they are not indexed yet."""
     masks_id = f"{trajectory.id}.masks"
-    # Search `masks` first at the relative position that the trajectory has in `trajectories`.
-    near = run.trajectories.offsets[trajectory.id] / max(1, run.trajectory_records)
-    with anyio.move_on_after(_MASKS_DEADLINE_S):
-        found = [event async for event in run.masks.read([masks_id], near) if isinstance(event, Masks)]
-        if found:
-            return list(found[0].keep_sets.sizes.tolist())
-    return []
+    row = run.index.db.execute("SELECT offset FROM masks WHERE id = ?", (masks_id,)).fetchone()
+    masks = await _read_event(run.bus, "masks", row["offset"], masks_id) if row else None
+    return list(masks.keep_sets.sizes.tolist()) if isinstance(masks, Masks) else []
 
 
 async def _trajectory(run: FollowedRun, name: str) -> Trajectory:
-    found = [trajectory async for trajectory in _trajectories(run, [name])]
-    if not found:
-        raise NotInTheLog(f"the log has no episode {name}")
-    return found[0]
+    rows = episodes_where(run.index.db, "id", name)
+    if not rows:
+        raise NotInTheLog(f"the log has no episode {name}" + ", or it is not indexed yet" * (run.indexed_share < 1))
+    trajectory = await _read_event(run.bus, "trajectories", rows[0]["offset"], name)
+    assert isinstance(trajectory, Trajectory)
+    return trajectory
 
 
-async def _trajectories(run: FollowedRun, ids: list[str]) -> AsyncIterator[Trajectory]:
-    """Yield the trajectories with these ids, in the log's order. Any that the log lacks is left out."""
-    # Guess where in the topic to search first (0 to 1) from the group's number: groups are published roughly in order.
-    group = _group_of(ids[0]) if ids else ""
-    near = int(group[:18]) / max(1, len(run.timeline.ledger.decisions.closed_groups)) if group.isdecimal() else 1
-    async for event in run.trajectories.read(ids, near):
-        if isinstance(event, Trajectory):
-            yield event
-
-
-def _group_of(trajectory_id: str) -> str:
-    return trajectory_id.partition("-")[0]
-
-
-def _episode_summary(trajectory: Trajectory, shaped_rewards: dict[str, float]) -> dict[str, Any]:
-    return {
-        "id": trajectory.id,
-        "reward": trajectory.reward,
-        "shaped_reward": shaped_rewards.get(trajectory.id),
-        "passed": bool(trajectory.verdict and trajectory.verdict.passed),
-        "finish_reason": trajectory.finish_reason,
-        "sampled_tokens": sum(len(segment.log_probs) for segment in trajectory.segments),
-        "excerpt": trajectory.completion[:_EXCERPT_CHARACTERS],
-    }
+async def _read_event(bus: Bus, topic: str, offset: int, event_id: str) -> Event:
+    async with bus.read(topic, from_end=True, wait_ms=_WAIT_MS) as reader:
+        position = Position(topic=topic, partition=0, offset=offset, id=event_id)
+        return (await reader.read_at(bus.topic_name(topic), position)).event

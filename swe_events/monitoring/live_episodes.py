@@ -1,7 +1,7 @@
 """The episodes that are in progress, from the `turns` topic."""
 
 import heapq
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from swe_events.events import TurnTaken
@@ -40,7 +40,7 @@ class LiveEpisodes:
             event.group, event.index, event.task_id, event.turns, event.time.timestamp(), action[:_SHOWN_CHARACTERS]
         )
 
-    def longest(self, closed_groups: Container[int]) -> tuple[int, list[LiveEpisode]]:
+    def longest(self, is_closed: Callable[[int], bool]) -> tuple[int, list[LiveEpisode]]:
         """How many are in progress, and those with the most turns."""
-        self._episodes = {key: each for key, each in self._episodes.items() if each.group not in closed_groups}
+        self._episodes = {key: each for key, each in self._episodes.items() if not is_closed(each.group)}
         return len(self._episodes), heapq.nlargest(_SHOWN, self._episodes.values(), key=lambda each: each.turns)

@@ -6,10 +6,11 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from swe_events.monitoring import alerts, bottleneck
+from swe_events.monitoring import alerts, queries
+from swe_events.monitoring.following import FollowedRun
 from swe_events.monitoring.overview import Overview
 from swe_events.monitoring.state import MonitorState
-from swe_events.monitoring.timeline import Timeline
+from swe_events.run_state.diagnosis import ROLES
 
 Values = Mapping[Any, float | None] | float | None
 """A metric's single value, or a map from each tuple of label values to a value."""
@@ -33,19 +34,21 @@ class StateCollector(Collector):
             "monitor_current", "1 if the monitor can read the run's topics and store.", not self._state.problem
         )
         if self._state.run and (overview := self._state.overview()):
-            timeline = self._state.run.timeline
-            for family in (*_training_metrics(overview, timeline), *_system_metrics(overview, timeline)):
+            run = self._state.run
+            for family in (*_training_metrics(overview, run), *_system_metrics(overview, run)):
                 family.samples = [
                     sample._replace(labels={"run": overview.name} | sample.labels) for sample in family.samples
                 ]
                 yield family
 
 
-def _training_metrics(overview: Overview, timeline: Timeline) -> Iterator[Metric]:
+def _training_metrics(overview: Overview, run: FollowedRun) -> Iterator[Metric]:
+    timeline = run.timeline
+    held_out = run.evaluations[max(run.evaluations)][1].pass_rate if run.evaluations else None
     yield _family("steps_total", "Optimiser steps taken.", overview.step)
     yield _family("steps_planned", "Optimiser steps in the whole run.", overview.planned_steps)
-    yield _family("sampled_tokens_total", "Sampled tokens in the batches trained.", timeline.sampled_tokens)
-    yield _family("held_out_pass_ratio", "The pass rate of the newest version that was evaluated.", timeline.held_out)
+    yield _family("sampled_tokens_total", "Sampled tokens in the batches trained.", run.index.fact("sampled_tokens", 0))
+    yield _family("held_out_pass_ratio", "The pass rate of the newest version that was evaluated.", held_out)
     if last := timeline.steps.get(overview.step):
         yield _family("last_step_timestamp_seconds", "When the last step ended.", last.at)
         yield _family("reward", "The last step's mean episode reward.", last.metrics.mean_sampled_reward)
@@ -55,7 +58,8 @@ def _training_metrics(overview: Overview, timeline: Timeline) -> Iterator[Metric
             "staleness_steps", "Mean age, in steps, of the weights that sampled the last batch.", last.metrics.staleness
         )
     for name, curves, label, meaning in _NAMED_CURVES:
-        yield _family(name, meaning, {(key,): value for key, value in timeline.latest_under(curves).items()}, label)
+        latest = queries.latest_under(run.index.db, curves)
+        yield _family(name, meaning, {(key,): value for key, value in latest.items()}, label)
     if ledger := overview.ledger:
         yield _family("trajectories_trained_total", "Trajectories trained.", ledger["trained"])
         dropped = {(reason,): count for reason, count in ({"stale": 0} | ledger["dropped"]).items()}
@@ -70,14 +74,15 @@ def _training_metrics(overview: Overview, timeline: Timeline) -> Iterator[Metric
     )
 
 
-def _system_metrics(overview: Overview, timeline: Timeline) -> Iterator[Metric]:
+def _system_metrics(overview: Overview, run: FollowedRun) -> Iterator[Metric]:
+    timeline = run.timeline
     yield _family("published_version", "The newest weight version.", overview.version)
     yield _family(
         "last_delta_bytes",
         "Bytes of weight changes in the newest version.",
         timeline.newest.delta_bytes if timeline.newest else None,
     )
-    yield _family("delta_bytes_total", "Bytes of weight changes in all versions.", timeline.delta_bytes)
+    yield _family("delta_bytes_total", "Bytes of weight changes in all versions.", run.index.fact("delta_bytes", 0))
     behind = {(cluster.name,): cluster.versions_behind for cluster in overview.clusters}
     yield _family(
         "cluster_lag_versions",
@@ -94,8 +99,7 @@ def _system_metrics(overview: Overview, timeline: Timeline) -> Iterator[Metric]:
     )
     yield _family("consumer_lag_tasks", "Tasks past the rollout workers' committed Kafka offsets.", overview.tasks_lag)
     yield _family("dead_letters_total", "Records that could not be used.", overview.dead_letters)
-    slowest = overview.bottleneck and overview.bottleneck.role
-    roles = {(role,): role == slowest for role in bottleneck.ROLES}
+    roles = {(role,): role == overview.diagnosis.role for role in ROLES}
     yield _family("bottleneck", "1 for the service that limits the run's speed.", roles, "role")
 
 

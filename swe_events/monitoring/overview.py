@@ -3,33 +3,25 @@
 from dataclasses import dataclass
 
 from swe_events.config.monitor_settings import MonitorConfig
+from swe_events.monitoring import queries
 from swe_events.monitoring.alerts import Alert, alerts_of
-from swe_events.monitoring.bottleneck import Bottleneck, bottleneck_of
 from swe_events.monitoring.clusters import Cluster, clusters_of
 from swe_events.monitoring.following import FollowedRun
 from swe_events.monitoring.live_episodes import LiveEpisode
+from swe_events.run_state.diagnosis import Diagnosis, diagnose
 from swe_events.run_state.ledger import Counts
 
 _LATEST_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Incident:
-    """A record that a service could not use (a dead letter), or episodes that the trainer dropped, for display."""
-
-    what: str
-    why: str
-
-
-@dataclass(frozen=True)
 class Overview:
-    """A run's progress, lag, recent incidents, bottleneck and alerts at one moment."""
+    """A run's progress, lag, latest incidents, diagnosis and alerts at one moment."""
 
     name: str
     run_id: str
     step: int
     planned_steps: int
-    is_finished: bool
     version: int | None
     """The newest published weight version."""
     clusters: list[Cluster]
@@ -37,43 +29,39 @@ class Overview:
     tasks_lag: int
     """The rollout workers' consumer lag on the `tasks` topic."""
     ledger: Counts | None
-    """The numbers of trajectories produced, trained, dropped and waiting. None until the whole topic is read."""
-    skimmed_share: float
-    """The share of the `trajectories` topic that has been read for `ledger`, from 0 to 1."""
+    """The numbers of trajectories produced, trained, dropped and waiting. None until all of them are indexed."""
+    indexed_share: float
     episodes_in_progress: int
     longest_in_progress: list[LiveEpisode]
     dead_letters: int
-    latest_dead_letters: list[Incident]
-    latest_drops: list[Incident]
-    bottleneck: Bottleneck | None
+    incidents: queries.Row
+    drops: queries.Row
+    """The first page of each list."""
+    diagnosis: Diagnosis
     alerts: list[Alert]
 
 
 def overview_of(run: FollowedRun, limits: MonitorConfig, now: float) -> Overview:
     timeline = run.timeline
+    db = run.index.db
     clusters = clusters_of(timeline, now)
-    counts = timeline.ledger.counts()
-    letters = list(timeline.dead_letters.values())[-_LATEST_SHOWN:]
-    in_progress, longest = run.live_episodes.longest(timeline.ledger.decisions.closed_groups)
+    diagnosis = diagnose(timeline, run.tasks_lag, now)
+    in_progress, longest = run.live_episodes.longest(lambda group: queries.is_closed(db, group))
     return Overview(
         name=run.bus.identity.name,
         run_id=run.bus.run_id,
         step=timeline.step,
         planned_steps=timeline.setting("steps"),
-        is_finished=timeline.is_finished,
         version=timeline.newest.version if timeline.newest else None,
         clusters=clusters,
         tasks_lag=run.tasks_lag,
-        ledger=counts if run.has_skimmed else None,
-        skimmed_share=min(1, run.trajectories.skimmed_up_to / max(1, run.trajectory_records)),
+        ledger=queries.ledger(db) if run.indexed_share == 1 else None,
+        indexed_share=run.indexed_share,
         episodes_in_progress=in_progress,
         longest_in_progress=longest,
-        dead_letters=len(timeline.dead_letters),
-        latest_dead_letters=[Incident(letter.id, letter.reason) for letter in letters],
-        latest_drops=[
-            Incident(f"group {drop.group}", f"{drop.reason}: {drop.detail[:1000]}".removesuffix(": "))
-            for drop in timeline.ledger.decisions.drops[-_LATEST_SHOWN:]
-        ],
-        bottleneck=bottleneck_of(timeline, run.tasks_lag, counts["waiting"], now),
-        alerts=list(alerts_of(timeline, clusters, limits, now)),
+        dead_letters=queries.count_dead_letters(db),
+        incidents=queries.listing(db, "incidents", 0, _LATEST_SHOWN),
+        drops=queries.listing(db, "drops", 0, _LATEST_SHOWN),
+        diagnosis=diagnosis,
+        alerts=list(alerts_of(timeline, clusters, diagnosis, limits, now)),
     )

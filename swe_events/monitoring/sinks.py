@@ -11,12 +11,13 @@ import structlog
 
 from swe_events.config.monitor_settings import MonitorConfig
 from swe_events.errors import RunError, one_line
+from swe_events.monitoring.queries import Point, points_after
 from swe_events.monitoring.state import MonitorState
-from swe_events.monitoring.timeline import Point
 from swe_events.store.identity import RunIdentity
 
 log = structlog.get_logger(__name__)
 
+_POINTS_AT_ONCE = 1000
 Write = Callable[[list[Point]], None]
 Sink = Callable[[RunIdentity], AbstractContextManager[Write]]
 """Opens a destination for one run. The context manager yields the function that writes points to it."""
@@ -53,21 +54,17 @@ async def feed(name: str, sink: Sink, state: MonitorState) -> None:
 
 async def _keep_writing(write: Write, state: MonitorState) -> None:
     """Write the new points every second, and once more on cancellation. No point is written twice."""
-    sent: set[Point] = set()
-    points: list[Point] = []
-    cursor = 0
+    serial = 0
 
     async def write_new_points() -> None:
-        nonlocal points, cursor
-        if state.run and points is not state.run.timeline.points:  # The timeline was rebuilt on reconnecting.
-            points = state.run.timeline.points
-            cursor = 0
-        new_points = [point for point in points[cursor:] if point not in sent]
-        cursor = len(points)
-        sent.update(new_points)
-        if new_points:
+        nonlocal serial
+        assert state.run
+        while True:
+            serial, points = points_after(state.run.index.db, serial, _POINTS_AT_ONCE)
+            if not points:
+                return
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(write, new_points)
+                await anyio.to_thread.run_sync(write, points)
 
     try:
         while True:

@@ -14,8 +14,6 @@ class MonitorState:
 
     limits: MonitorConfig
     run: FollowedRun | None = None
-    attached_at: float = 0
-    """When `run` was last replaced. A change tells an open dashboard to discard its points and fetch them again."""
     detached: str | None = "Reading the log"
     """Why the monitor is not receiving the run's new events from Kafka, or None while it is."""
     failed_sinks: list[str] = field(default_factory=list)
@@ -24,7 +22,6 @@ class MonitorState:
     def attach(self, run: FollowedRun) -> None:
         """Switch to `run`, whose state has just been rebuilt from Kafka."""
         self.run = run
-        self.attached_at = time.time()
         self.detached = None
 
     @property

@@ -10,6 +10,7 @@ import anyio.to_thread
 import structlog
 
 from swe_events.bus import Bus
+from swe_events.bus.heartbeats import heartbeats
 from swe_events.bus.work_queue import work_on
 from swe_events.config import Config
 from swe_events.events import Assignment, Costs, Failure, Trajectory
@@ -22,6 +23,7 @@ from swe_events.rollout.proxy.journal import Journal
 from swe_events.rollout.workspace.folders import remove_abandoned
 from swe_events.rollout.workspace.pods import remove_ended_pods
 from swe_events.rollout.workspace.snapshots import prefetch
+from swe_events.service.activity import counted
 from swe_events.service.draining import Drain
 from swe_events.tasks.scheduler import episode_samplings
 
@@ -42,12 +44,15 @@ async def run_worker(agent: Agent, bus: Bus, config: Config, drain: Drain) -> No
         async def run_episode(index: int, journal: Journal) -> Rollout:
             sampling = episode_samplings(assignment.sampling, assignment.group_size)[index]
             chosen = agent.for_task(assignment.task, assignment.group)
-            return await chosen.episode(assignment.task, sampling, assignment.min_version, journal)
+            with counted("episodes"):
+                return await chosen.episode(assignment.task, sampling, assignment.min_version, journal)
 
         if is_durable(assignment):
-            await DurableGroup(bus, assignment).complete(run_episode)
+            with counted("tasks"):
+                await DurableGroup(bus, assignment).complete(run_episode)
             return
-        events = await agent.attempt(assignment)
+        with counted("tasks"), counted("episodes", assignment.group_size):
+            events = await agent.attempt(assignment)
         await bus.publish(*events)
         rewards = [event.reward for event in events if isinstance(event, Trajectory)]
         log.info("group published", group=assignment.group, task=assignment.task.id, rewards=rewards)
@@ -78,7 +83,8 @@ async def run_worker(agent: Agent, bus: Bus, config: Config, drain: Drain) -> No
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     records_a_group = config.sampling.group_size if config.rollout.split_groups else 1
     concurrency = config.rollout.concurrent_groups * records_a_group
-    await work_on(bus, Assignment, roll_out, concurrency, drain, give_up, fetch_ahead)
+    async with heartbeats(bus, concurrency):
+        await work_on(bus, Assignment, roll_out, concurrency, drain, give_up, fetch_ahead)
 
 
 def _failed_attempt(assignment: Assignment, failure: Failure) -> Trajectory:

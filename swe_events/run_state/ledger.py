@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypedDict
 
 from swe_events.config import Config
-from swe_events.events import BatchChosen, Dropped, Event, Step, TrainerStarted, Trajectory
+from swe_events.events import BatchChosen, Decision, Diverged, Dropped, Event, Step, TrainerStarted, Trajectory
 from swe_events.events.training import EQUAL_REWARDS
 
 
@@ -27,10 +27,13 @@ class Decisions:
     """The groups that were put in a batch, or dropped as a whole."""
     equal_reward_drops: dict[int, list[Dropped]] = field(default_factory=dict)
     """For each step, the groups dropped while its batch was gathered because their episodes' rewards were all equal."""
+    divergences: list[Diverged] = field(default_factory=list)
+    _taken_back: set[str] = field(default_factory=set)
+    """The ids of the batches that diverged, so that a repeated record cannot bring one back."""
 
     def add(self, event: Event) -> bool:
         """Apply an event. Return False if it is not a decision, repeats a batch, or is from a replaced trainer."""
-        if not isinstance(event, TrainerStarted | BatchChosen | Dropped) or event.epoch < self.epoch:
+        if not isinstance(event, Decision) or event.epoch < self.epoch:
             return False
         if isinstance(event, TrainerStarted):
             self.epoch = event.epoch
@@ -42,7 +45,14 @@ class Decisions:
                 self.equal_reward_drops.setdefault(len(self.batches) + 1, []).append(event)
             if event.replace:
                 self.closed_groups.add(event.group)
-        elif event.step == len(self.batches) + 1:
+        elif isinstance(event, Diverged):
+            if event.step != len(self.batches) or event in self.divergences:
+                return False
+            self.divergences.append(event)
+            batch = self.batches.pop(event.step)
+            self._taken_back.add(batch.id)
+            self.closed_groups.difference_update(batch.groups)
+        elif event.step == len(self.batches) + 1 and event.id not in self._taken_back:
             self.batches[event.step] = event
             self.closed_groups.update(event.groups)
         else:

@@ -69,7 +69,7 @@ async def start_broker(
         await _wait_until_serving(broker)
         yield broker
     finally:
-        await process.stop(grace_s=15)
+        await process.stop(grace_s=8)
 
 
 async def _format_storage(java: list[str], properties: Path) -> None:

@@ -67,9 +67,13 @@ class ChildProcess:
             raise self.failure()
         self._start()
 
+    def cause(self) -> str:
+        """Why the process stopped, if it logged that."""
+        return str(self._exit_reason().get("cause", ""))
+
     def failure(self) -> RunError:
         """An error that says why the process stopped: the cause that it logged, or else its exit code."""
-        if cause := self._exit_reason().get("cause"):
+        if cause := self.cause():
             return RunError(f"the {self.name} stopped: {cause}")
         return RunError(f"the {self.name} stopped with exit code {self.exit_code}; see {self._log}")
 
@@ -100,6 +104,10 @@ class ChildProcess:
         with anyio.move_on_after(grace_s, shield=True):
             while self.exit_code is None:
                 await anyio.sleep(0.05)
+        self.kill()
+
+    def kill(self) -> None:
+        """Send SIGKILL, and wait for the process to end."""
         self._process.kill()
         self._process.wait()
 

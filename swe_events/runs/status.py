@@ -1,23 +1,32 @@
 """Work out a run's status from its Kafka topics alone."""
 
+import time
+from dataclasses import asdict
 from typing import Any
 
 from swe_events.bus import Bus
 from swe_events.bus.records import claimed_id
 from swe_events.bus.work_queue import tasks_lag
-from swe_events.events import EngineStatus, VersionPublished
+from swe_events.events import EngineStatus, TrainerStarted, VersionPublished
+from swe_events.run_state.diagnosis import diagnose
 from swe_events.run_state.engine_registry import EngineRegistry
 from swe_events.run_state.ledger import Ledger
+from swe_events.run_state.timeline import Timeline
+from swe_events.runs.recent import read_recent
+
+_INCIDENT_FIELDS = {"time", "service", "kind", "detail"}
 
 
 async def read_status(bus: Bus) -> dict[str, Any]:
-    """Report the step, newest version, engines, trajectory counts, task lag and dead letters, as JSON data.
+    """Report the diagnosis, latest incidents, step, version, engines, trajectories, lag and dead letters, as JSON.
 
     The lag is the rollout workers' consumer lag on `tasks`. Dead letters report records that a service could not use.
     """
     ledger = Ledger()
     # Read steps, then decisions, then trajectories, so that every batch or trajectory referred to is also read.
-    for event in [*await bus.history("steps"), *await bus.history("decisions")]:
+    steps = await bus.history("steps")
+    decisions = await bus.history("decisions")
+    for event in [*steps, *decisions]:
         ledger.add(event)
     async with bus.read("trajectories") as reader:
         async for message in reader.raw():
@@ -33,7 +42,14 @@ async def read_status(bus: Bus) -> dict[str, Any]:
         registry.add(event)
     versions = [event for event in await bus.history("weights") if isinstance(event, VersionPublished)]
     newest = max(versions, key=lambda event: event.version, default=None)
+    lag = await tasks_lag(bus)
+    starts = [event for event in decisions if isinstance(event, TrainerStarted)]
+    timeline = Timeline(starts[-1].settings if starts else None)
+    async with read_recent(bus, timeline):
+        diagnosis = diagnose(timeline, lag, time.time())
     return {
+        "diagnosis": asdict(diagnosis),
+        "incidents": [event.model_dump(mode="json", include=_INCIDENT_FIELDS) for event in timeline.incidents],
         "run_id": bus.run_id,
         "name": bus.identity.name,
         "step": ledger.step,
@@ -43,6 +59,6 @@ async def read_status(bus: Bus) -> dict[str, Any]:
             report.model_dump(mode="json", exclude={"schema_version", "id", "run_id"}) for report in registry.engines()
         ],
         "ledger": ledger.counts(),
-        "lag": {"tasks": await tasks_lag(bus)},
+        "lag": {"tasks": lag},
         "dead_letters": len({event.id for event in await bus.history("dead-letters")}),
     }

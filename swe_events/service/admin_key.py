@@ -1,4 +1,4 @@
-"""The bearer token that guards the `node` service's HTTP routes, and an engine's pause and weight routes."""
+"""Bearer tokens. The admin key guards the `node` service's routes, and an engine's pause and weight routes."""
 
 import os
 import secrets
@@ -6,6 +6,9 @@ from collections.abc import Mapping
 
 from swe_events.files import cache_folder
 from swe_events.store.folder import FolderStore
+
+ENGINE_KEY = "SWE_EVENTS_ENGINE_KEY"
+"""The environment variable with the token for an engine's other routes. If it is unset, they are open."""
 
 
 def admin_key() -> str:

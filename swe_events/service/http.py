@@ -1,5 +1,6 @@
 """An HTTP server that stops when its task is cancelled, and leaves signals to the service that owns it."""
 
+import ipaddress
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,14 @@ class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a server that binds this address can be reached only from this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def listen(host: str, port: int, config_key: str) -> socket.socket:

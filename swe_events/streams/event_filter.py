@@ -42,6 +42,8 @@ _FILTERS: dict[str, dict[str, list[str]]] = {
     "status": {"--version": []},
     "candidates": {"--task": []},
     "findings": {"--task": []},
+    "heartbeats": {},
+    "incidents": {},
     "dead-letters": {},
 }
 """Maps topic -> filter flag -> the topics to read to apply that filter. `--since` and `--until` suit every topic."""

@@ -9,7 +9,7 @@ from swe_events.bus.topics import partitions_of
 
 ORDER = (
     *("dead-letters", "status", "steps", "weights", "decisions"),
-    *("trajectories", "masks", "routing", "turns", "tasks", "findings", "candidates"),
+    *("trajectories", "masks", "routing", "turns", "tasks", "findings", "candidates", "heartbeats", "incidents"),
 )
 """The order in which to read the topics' end offsets.
 

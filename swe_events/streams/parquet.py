@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from swe_events.bus import Bus, Record
 from swe_events.bus.records import payload_size
-from swe_events.events import BatchChosen, DeadLetter, Dropped, Event, Trajectory
+from swe_events.events import BatchChosen, DeadLetter, Diverged, Dropped, Event, Trajectory
 from swe_events.files import atomic_write
 from swe_events.run_state.ledger import Decisions
 from swe_events.streams.log_bounds import LogBounds
@@ -61,6 +61,8 @@ class _Outcomes:
             self._in_force.add(decision.id)
             if isinstance(decision, BatchChosen):
                 self._trained_in |= dict.fromkeys(decision.trajectory_ids, decision.step)
+            elif isinstance(decision, Diverged):
+                self._trained_in = {name: step for name, step in self._trained_in.items() if step != decision.step}
             elif isinstance(decision, Dropped):
                 self._dropped_as |= dict.fromkeys(decision.trajectory_ids, decision.reason)
 

@@ -27,7 +27,7 @@ from swe_events.config.loading import CONFIG_FILE, REWARD_WEIGHT, to_config, to_
 from swe_events.config.settings import KafkaConfig
 from swe_events.errors import RunError, first_problem, one_line
 from swe_events.events.wire import TOPICS
-from swe_events.files import atomic_write, require_new_or_empty
+from swe_events.files import atomic_write, read_at_most, require_new_or_empty
 from swe_events.runs.broker import start_broker
 from swe_events.runs.checkpoint_index import checkpoint_steps, read_checkpoint
 from swe_events.runs.downloads import Say
@@ -103,7 +103,7 @@ def _read_index(archive: ZipFile) -> ArchiveIndex:
     if layout.INDEX not in archive.namelist():
         raise ValueError(f"it has no {layout.INDEX}")
     with archive.open(layout.INDEX) as file:
-        return ArchiveIndex.model_validate_json(file.read(MAX_DOCUMENT_BYTES))
+        return ArchiveIndex.model_validate_json(read_at_most(file, MAX_DOCUMENT_BYTES))
 
 
 def _check_members(archive: ZipFile, index: ArchiveIndex) -> None:

@@ -20,8 +20,8 @@ from swe_events.events import Decision, EngineStatus, Event, TrainerStarted
 from swe_events.run_state.engine_registry import EngineRegistry
 from swe_events.run_state.ledger import Decisions
 from swe_events.store import Store
-from swe_events.store.keys import manifest_key
 from swe_events.trainer.rank import TrainerRank
+from swe_events.weights.chain import latest_version
 from swe_events.weights.publishing import Fenced
 
 log = structlog.get_logger(__name__)
@@ -116,8 +116,13 @@ def _refuse_lost_tail(bus: Bus, decision_log: DecisionLog, rank: TrainerRank) ->
             f"there is a checkpoint of step {rank.step}, but {bus.topic_name('steps')} ends before: {LOST_TAIL}"
         )
     version = max(decision_log.decisions.staleness(rank.step + 1))
-    if version and bus.store.size(manifest_key(version)) is None:
-        raise RunError(f"version {version} was published, but is not in the store at {bus.store.url}; restore it")
+    newest = latest_version(bus.store) or 0
+    # The checkpoint holds the weights of its own step's version, so the trainer can publish that one again.
+    if newest < version - bool(rank.step and decision_log.decisions.batches[rank.step].version):
+        raise RunError(
+            f"version {version} was published, but is not in the store at {bus.store.url}; "
+            "rebuild it with: swe-events store repair RUN"
+        )
 
 
 def _refuse_unpublishable_steps(config: Config, step: int, published_step: int) -> None:

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from swe_events.config.settings import TrainerConfig
-from swe_events.events import Metrics, StepSettings
+from swe_events.events import KeepSets, Metrics, Segment, StepSettings, VersionSpan
 from swe_events.models.dtensors import expert_groups, local, sharded_like
+from swe_events.rl.losses import Loss, cispo
 from swe_events.rl.objective import Objective
 from swe_events.trainer.episode import Episode
 from swe_events.trainer.metrics import StepStats, step_metrics
@@ -34,6 +35,10 @@ from swe_events.trainer.passes import Passes
 from swe_events.trainer.sharded_policy import ShardedPolicy
 
 log = structlog.get_logger(__name__)
+
+_TRIAL_TOKENS = 8
+_MAX_NATS = 1000
+"""No working model gives any token a log-prob below minus this."""
 
 
 class StepResult(NamedTuple):
@@ -133,7 +138,7 @@ class Learner:
         self._clear_gradient()
         return grad_norm
 
-    def forward_backward(self, rank_batch: RankBatch, settings: StepSettings) -> StepStats:
+    def forward_backward(self, rank_batch: RankBatch, settings: StepSettings, loss: Loss | None = None) -> StepStats:
         """Accumulate the whole batch's gradient on the parameters. All ranks call this; the statistics are local."""
         weights = partial(self.policy.work.token_weights, usual_position=rank_batch.mean_position)
         packed = pack(
@@ -147,7 +152,7 @@ class Learner:
         )
         needs = json.dumps([(chunk.size, chunk.last_reader) for chunk in packed.tree.chunks]).encode()
         order = order_passes([[ChunkNeeds(*chunk) for chunk in json.loads(each)] for each in self._ranks.gather(needs)])
-        passes_over = partial(Passes, self.policy, self.reference, self.objective.loss, rank_batch, settings)
+        passes_over = partial(Passes, self.policy, self.reference, loss or self.objective.loss, rank_batch, settings)
         passes = passes_over(packed)
         fillers = []
         with torch.set_grad_enabled(rank_batch.learning):
@@ -163,6 +168,24 @@ class Learner:
                 else:
                     passes.backward(chunk)
         return passes.statistics()
+
+    def find_divergence(self, settings: StepSettings) -> str | None:
+        """Score a few fixed tokens, and say what is wrong if the weights are broken. All ranks call this together."""
+        tokens = (np.arange(_TRIAL_TOKENS) % self.policy.limits().vocab_size).tolist()
+        segment = Segment(
+            token_ids=tokens,
+            loss_mask=[0] + [1] * (len(tokens) - 1),
+            log_probs=[0] * (len(tokens) - 1),
+            versions=[VersionSpan(version=0, start=0, end=len(tokens) - 1)],
+        )
+        episode = Episode.of_segments([segment], KeepSets.from_lists([[token] for token in tokens[1:]]))
+        plain = settings.model_copy(update={"replay_keep_sets": False, "replay_routing": False, "kl_weight": 0})
+        stats = self.forward_backward(RankBatch([episode], [0.0], 1, learning=False), plain, cispo)
+        # The made-up log-probs are 0, so a log-ratio is the model's own log-prob.
+        worst = float(self._ranks.gather_numbers(stats.max_log_ratio).max())
+        if worst <= _MAX_NATS:
+            return None
+        return "the logits are not finite" if math.isinf(worst) else f"a token's log-prob fell to {-worst:.3g}"
 
     def _move_gradient_to_masters(self) -> float:
         """Move the rounded weights' gradient to the masters (a straight-through estimator), and return its norm."""

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 
+import orjson
+import structlog
+
 from swe_events.bus import Position
 from swe_events.config import Config
 from swe_events.errors import RunError
@@ -12,15 +15,20 @@ from swe_events.models.dtensors import local
 from swe_events.models.precision import choose_compute_dtype
 from swe_events.runs.checkpoint_index import checkpoint_key, checkpoint_steps, remove_checkpoints
 from swe_events.store import Store
+from swe_events.store.documents import MAX_DOCUMENT_BYTES
+from swe_events.store.keys import manifest_key
 from swe_events.trainer.checkpoints.checkpointer import Checkpointer, Place
 from swe_events.trainer.checkpoints.local_disk import LocalDisk
 from swe_events.trainer.distributed import Ranks
-from swe_events.trainer.loading import find_checkpoint, load_learner
+from swe_events.trainer.loading import load_learner
 from swe_events.trainer.rank_protocol import Rank, RankCommand
 from swe_events.trainer.versions import VersionWriter
 from swe_events.weights import retention
 from swe_events.weights.chain import latest_version, read_manifest
+from swe_events.weights.damage import is_damage
 from swe_events.weights.manifest import Manifest
+
+log = structlog.get_logger(__name__)
 
 
 class TrainerRank(Rank):
@@ -30,8 +38,8 @@ class TrainerRank(Rank):
         ranks.use_device()
         local_dir = config.trainer.local_dir or cache_folder() / "checkpoints"
         self._disk = LocalDisk(local_dir / run_id, ranks.on_channel("checkpoints"))
-        found = find_checkpoint(store, ranks, self._disk)
-        learner, checkpoint = load_learner(config, store, ranks, found)
+        _remove_torn_manifests(store, ranks)
+        learner, checkpoint, self.damage = load_learner(config, store, ranks, self._disk)
         super().__init__(config, store, run_id, learner)
         self.compute_dtype = choose_compute_dtype(config.model, ranks.device)
         state_bytes = sum(local(tensor).nbytes for tensor in learner.state().values())
@@ -58,6 +66,10 @@ class TrainerRank(Rank):
                 self.ensure_first_version()
             case RankCommand(action="publish", decision=BatchChosen() as decision):
                 self.publish(decision, command.epoch)
+            case RankCommand(action="try_weights", decision=BatchChosen() as decision):
+                self.find_divergence(decision)
+            case RankCommand(action="store_whole"):
+                self.store_newest_whole()
             case RankCommand(action="save"):
                 self.save([], command.places)
             case _:
@@ -90,10 +102,26 @@ class TrainerRank(Rank):
                     "resume with that, and change it once the run has stopped at a checkpoint"
                 )
 
-    def publish(self, decision: BatchChosen, epoch: int) -> Future[Manifest]:
+    def publish(self, decision: BatchChosen, epoch: int) -> Future[Manifest | None]:
         """Start publishing the step's version on all ranks, as `VersionWriter.begin` describes."""
         self._broadcast(RankCommand(action="publish", decision=decision, epoch=epoch))
         return self._versions.begin(decision, epoch)
+
+    def find_divergence(self, decision: BatchChosen) -> str | None:
+        """What is wrong with the weights after this step, if it has broken them."""
+        self._broadcast(RankCommand(action="try_weights", decision=decision))
+        problem = self._learner.find_divergence(decision.settings)
+        if problem:  # The process is about to exit. Let the checkpoint of the step before finish.
+            self._checkpointer.wait()
+        return problem
+
+    def has_lost_newest_manifest(self) -> bool:
+        return self._store.size(manifest_key(self._versions.newest.version)) is None
+
+    def store_newest_whole(self) -> int | None:
+        """Add a snapshot to the newest version on all ranks, as `VersionWriter.store_newest_whole` describes."""
+        self._broadcast(RankCommand(action="store_whole"))
+        return self._versions.store_newest_whole()
 
     def checkpoint_due(self) -> list[Place]:
         """Where a checkpoint should be saved now. Empty if none is due."""
@@ -110,7 +138,8 @@ class TrainerRank(Rank):
     def finish(self, positions: list[Position]) -> None:
         """Make sure that the store has this step's checkpoint, and stop the other ranks."""
         self._checkpointer.wait()
-        if self.step and self._store.size(checkpoint_key(self.step)) is None:
+        is_stored = self._store.size(checkpoint_key(self.step)) is not None
+        if self.step and (not is_stored or (self.damage and self._checkpointer.stored_step != self.step)):
             self.save(positions, ["store"])
         self.stop_workers()
         self._shut_down()
@@ -135,9 +164,13 @@ class TrainerRank(Rank):
             needed = max(version for version, step in version_steps.items() if step <= oldest_kept_step)
             if oldest_served is not None:
                 needed = min(needed, oldest_served)
-            oldest_version = retention.remove_before(
-                self._store, needed, keep_first=bool(self._learner.policy.adapters)
-            )
+            try:
+                keep_first = bool(self._learner.policy.adapters)
+                oldest_version = retention.remove_before(self._store, needed, keep_first=keep_first)
+            except RunError as error:
+                if not is_damage(error):
+                    raise
+                log.warning("old versions are kept, as a manifest is damaged", problem=str(error))
         # Keep step 0's checkpoint as long as version 0 exists: replaying a quantised run needs its fp32 master weights.
         remove_checkpoints(self._store, range(0 if oldest_version else 1, oldest_kept_step))
 
@@ -146,3 +179,15 @@ class TrainerRank(Rank):
         self._checkpointer.wait()
         self._ranks.gather(b"")  # A barrier: delete local checkpoints only once every rank has finished uploading.
         self._disk.clear()
+
+
+def _remove_torn_manifests(store: Store, ranks: Ranks) -> None:
+    """Delete the newest manifests if they are not even JSON, so that their versions are published again."""
+    while ranks.rank == 0 and (version := latest_version(store)):
+        try:
+            orjson.loads(store.get(manifest_key(version), 0, MAX_DOCUMENT_BYTES))
+            break
+        except orjson.JSONDecodeError:
+            log.warning("damaged manifest removed", version=version)
+            store.delete(manifest_key(version))
+    ranks.gather(b"")  # A barrier.

@@ -28,11 +28,23 @@ class RankCommand(BaseModel):
     """What rank 0 tells the other ranks to do next, with the arguments that the action needs."""
 
     action: Literal[
-        "ensure_first_version", "train", "publish", "save", "checksum", "distance", "probe", "export", "stop"
+        "ensure_first_version",
+        "train",
+        "try_weights",
+        "publish",
+        "store_whole",
+        "save",
+        "stop",
+        "checksum",
+        "distance",
+        "probe",
+        "export",
+        "rewrite",
     ]
-    """In training, `ensure_first_version` publishes the initial weights if the store has none, `publish` a step's
-    weights, and `save` a checkpoint. In a replay, `checksum` hashes the weights, `distance` compares them with a
-    published version, `export` writes them as a model folder, and `probe` measures one episode's gradient."""
+    """In training, `ensure_first_version` publishes the initial weights if the store has none, `try_weights`
+    looks for divergence, `publish` stores a step's weights, `store_whole` a snapshot, and `save` a checkpoint. In a
+    replay, `checksum` hashes the weights, `distance` compares them with a published version, `export` writes them as a
+    model folder, `probe` measures one episode's gradient, and `rewrite` repairs a version."""
     decision: BatchChosen | None = None
     """For `train`, `publish`, `distance` and `probe`: the step's batch and settings."""
     batch: list[EpisodeRecords] = []
@@ -56,6 +68,7 @@ class Rank(ABC):
     def __init__(self, config: Config, store: Store, run_id: str, learner: Learner) -> None:
         self._config = config
         self._store = store
+        self._run_id = run_id
         self._learner = learner
         self._ranks = learner.policy.ranks
         self.holders = Holders(store, run_id, self._ranks, learner.policy.limits())
@@ -120,7 +133,7 @@ class Rank(ABC):
 
     def _load_reference_for(self, kl_weight: float) -> None:
         if kl_weight and not self._learner.reference:
-            self._learner.reference = load_reference(self._config, self._learner.policy)
+            self._learner.reference = load_reference(self._config, self._store, self._learner.policy)
 
     @abstractmethod
     def _select_objective(self, decision: BatchChosen) -> None:

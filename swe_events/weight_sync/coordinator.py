@@ -7,6 +7,7 @@ Nodes at the same version advance together, as a cohort. A node that is new or l
 holds up the rest.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,20 +25,35 @@ from swe_events.store import Store
 from swe_events.weight_sync.broadcast import broadcast
 from swe_events.weight_sync.node import EngineReport, Node, NodeLost
 from swe_events.weights.chain import ChainHop, latest_version, path_to
+from swe_events.weights.damage import is_damage
 from swe_events.weights.manifest import Blob, Manifest
 
 log = structlog.get_logger(__name__)
 
 NodeErrors = dict[Node, Exception]
+_RECHECK_S = 20
 
 
 class Coordinator:
     """Has nodes download, stage and apply new versions, in background `tasks`.
 
-    It calls `report` whenever an engine is updated or its status changes.
+    It calls `report` whenever an engine is updated or its status changes, and `report_damage` every so often while
+    what the store holds keeps a node from the newest version.
     """
 
-    def __init__(self, config: Config, store: Store, tasks: TaskGroup, report: Callable[[EngineReport], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        store: Store,
+        tasks: TaskGroup,
+        report: Callable[[EngineReport], None],
+        report_damage: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._report_damage = report_damage
+        self._damage_reported_at = -math.inf
+        self._met_damage: set[Node] = set()
+        """Nodes whose last attempt failed on damaged weights. They skip to a later snapshot if there is one."""
+        self._listed_at = time.monotonic()
         self._config = config
         self._store = store
         self._nodes: Sequence[Node] = []
@@ -112,11 +128,12 @@ class Coordinator:
             return [node for node in cohort if node not in errors]
 
         try:
-            target = await anyio.to_thread.run_sync(latest_version, self._store, current, abandon_on_cancel=True)
+            target = await anyio.to_thread.run_sync(self._newest_version, current, abandon_on_cancel=True)
             if target is None:
                 self._last_served = time.monotonic()
                 return
-            hops = await anyio.to_thread.run_sync(path_to, self._store, target, current, abandon_on_cancel=True)
+            plan = partial(self._plan, target, current, not self._met_damage.isdisjoint(cohort))
+            hops = await anyio.to_thread.run_sync(plan, abandon_on_cancel=True)
             for hop in hops:
                 self._staging.update(cohort)
                 errors |= await _deliver(hop, healthy())
@@ -126,12 +143,36 @@ class Coordinator:
         except (RunError, OSError) as error:
             errors = dict.fromkeys(cohort, error) | errors
         self._staging.difference_update(cohort)
+        self._note_damage(cohort, errors)
         # A node that failed to stage a version, but still answers, updates its engines to the last one it did stage.
         answering = [node for node in cohort if not isinstance(errors.get(node), NodeLost)]
         lost = await _on_each(answering, partial(self._apply, self._is_audited(reached), errors))
         for node, cause in (lost | errors).items():
             if node in lost or node not in answering:
                 self._mark_lost(node, cause)
+
+    def _newest_version(self, current: int | None) -> int | None:
+        """Look for the next manifests. Now and then list them all instead, as one that is lost would hide the rest."""
+        if current is None or time.monotonic() - self._listed_at < _RECHECK_S:
+            return latest_version(self._store, current)
+        self._listed_at = time.monotonic()
+        return max(current, latest_version(self._store) or 0)
+
+    def _plan(self, target: int, current: int | None, avoids_deltas: bool) -> list[ChainHop]:
+        if avoids_deltas and current is not None and target > current:
+            from_snapshot = path_to(self._store, target)
+            if from_snapshot[0].manifest.version > current:
+                return from_snapshot
+        return path_to(self._store, target, current)
+
+    def _note_damage(self, cohort: list[Node], errors: NodeErrors) -> None:
+        damaged = {node: error for node, error in errors.items() if is_damage(error)}
+        # A download can be corrupt by chance, so only a second failure in a row is reported.
+        again = [error for node, error in damaged.items() if node in self._met_damage]
+        self._met_damage = self._met_damage.difference(cohort) | damaged.keys()
+        if again and time.monotonic() - self._damage_reported_at > _RECHECK_S:
+            self._damage_reported_at = time.monotonic()
+            self._report_damage(one_line(again[0]))
 
     def _is_audited(self, manifest: Manifest | None) -> bool:
         """Whether to verify engines' weight checksums: every `controller.audit_every` versions, and the last."""

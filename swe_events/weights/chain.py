@@ -89,7 +89,10 @@ def path_to(store: Store, target: int, current: int | None = None) -> list[Chain
             from_snapshot = [ChainHop(manifest=manifest, as_snapshot=True), *deltas]
             if current is None:
                 if _was_removed(store, from_snapshot[0]):
-                    raise MissingObject(f"version {target} is older than store.replay_horizon_steps, and was removed")
+                    raise MissingObject(
+                        f"the snapshot that version {target} needs is gone: it was lost, "
+                        "or is older than store.replay_horizon_steps, and was removed"
+                    )
                 return from_snapshot
         deltas.insert(0, ChainHop(manifest=manifest, as_snapshot=False))
     return from_snapshot if from_snapshot and _was_removed(store, deltas[0]) else deltas

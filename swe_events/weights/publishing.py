@@ -5,6 +5,7 @@ object, a shard. The manifest lists the shards of the version's delta and, if it
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
@@ -49,12 +50,7 @@ class Publisher:
 
         `unused` names the tensors that the text model does not read.
         """
-        blobs = {name: put_blob(self.store, "files", data) for name, data in sorted(files.items())}
-        shards, checksum = self._put_shards("snapshots", 0, None, weights)
-        snapshot = Snapshot(tensors=weights.specs, shards=shards, files=blobs, unused=list(unused))
-        return self._commit(
-            Manifest(run_id=self.run_id, version=0, step=0, checksum=checksum, delta=None, snapshot=snapshot)
-        )
+        return self._commit(self._first_manifest(weights, files, unused))
 
     def publish_next(
         self, previous: Manifest, base: Weights | RankWeights, weights: Weights | RankWeights, step: int
@@ -63,18 +59,64 @@ class Publisher:
 
         Every `snapshot_every` versions, a snapshot is published as well.
         """
+        has_snapshot = (previous.version + 1) % self.snapshot_every == 0
+        return self._commit(self._next_manifest(previous, base, weights, step, has_snapshot))
+
+    def rewrite_first(self, weights: RankWeights, files: dict[str, bytes], unused: Sequence[str]) -> Manifest:
+        """Store version 0 again, over whatever is left of it. The caller has checked that the weights are the same."""
+        return self._overwrite(self._first_manifest(weights, files, unused))
+
+    def rewrite_next(self, previous: Manifest, base: RankWeights, weights: RankWeights, step: int) -> Manifest:
+        """Store the version after `previous` again, as `rewrite_first` does for version 0."""
         version = previous.version + 1
-        snapshot = None
+        has_snapshot = version % self.snapshot_every == 0
+        with suppress(RunError):
+            has_snapshot = read_manifest(self.store, version).snapshot is not None
+        has_snapshot = bool(self.peers.gather(b"yes" * has_snapshot)[0])  # As rank 0 sees it.
+        return self._overwrite(self._next_manifest(previous, base, weights, step, has_snapshot))
+
+    def add_snapshot(self, manifest: Manifest, weights: RankWeights) -> Manifest:
+        """Store a published version's weights whole, and list them in its manifest."""
+        return self._overwrite(manifest.model_copy(update={"snapshot": self._put_snapshot(manifest.version, weights)}))
+
+    def _first_manifest(
+        self, weights: Weights | RankWeights, files: dict[str, bytes], unused: Sequence[str]
+    ) -> Manifest:
+        """Store version 0's objects, and return the manifest that lists them."""
+        blobs = {name: put_blob(self.store, "files", data) for name, data in sorted(files.items())}
+        shards, checksum = self._put_shards("snapshots", 0, None, weights)
+        snapshot = Snapshot(tensors=weights.specs, shards=shards, files=blobs, unused=list(unused))
+        return Manifest(run_id=self.run_id, version=0, step=0, checksum=checksum, delta=None, snapshot=snapshot)
+
+    def _next_manifest(
+        self,
+        previous: Manifest,
+        base: Weights | RankWeights,
+        weights: Weights | RankWeights,
+        step: int,
+        has_snapshot: bool,
+    ) -> Manifest:
+        """Store the objects of the version after `previous`, and return the manifest that lists them."""
+        version = previous.version + 1
         shards, checksum = self._put_shards("deltas", version, base, weights)
-        if version % self.snapshot_every == 0:
-            first = read_manifest(self.store, 0).snapshot
-            assert first
-            snapshot_shards, _ = self._put_shards("snapshots", version, None, weights)
-            snapshot = first.model_copy(update={"shards": snapshot_shards})
+        snapshot = self._put_snapshot(version, weights) if has_snapshot else None
         delta = Delta(base=previous.as_base(), shards=shards)
-        return self._commit(
-            Manifest(run_id=self.run_id, version=version, step=step, checksum=checksum, delta=delta, snapshot=snapshot)
+        return Manifest(
+            run_id=self.run_id, version=version, step=step, checksum=checksum, delta=delta, snapshot=snapshot
         )
+
+    def _put_snapshot(self, version: int, weights: Weights | RankWeights) -> Snapshot:
+        """Store the weights whole. The tensors and files are those of version 0."""
+        first = read_manifest(self.store, 0).snapshot
+        assert first
+        shards, _ = self._put_shards("snapshots", version, None, weights)
+        return first.model_copy(update={"shards": shards})
+
+    def _overwrite(self, manifest: Manifest) -> Manifest:
+        if self.peers.rank == 0:
+            self.store.put(manifest_key(manifest.version), manifest.to_bytes())
+        self.peers.gather(b"")  # A barrier, so that no rank reads the manifest before it is written.
+        return manifest
 
     def _commit(self, manifest: Manifest) -> Manifest:
         """Have rank 0 write the manifest, unless the store already has one for this version.

@@ -51,10 +51,10 @@ async def crash_after(config, monkeypatch, last_effect):
 
         return guard
 
-    async def publish(bus, event, real=Bus.publish):
+    async def publish(bus, event, *more, real=Bus.publish):
         if died.is_set():
             raise Crash
-        await real(bus, event)
+        await real(bus, event, *more)
         if last_effect == f"{event.topic} {getattr(event, 'step', '')}":
             died.set()
 

@@ -50,16 +50,16 @@ def test_live_run_is_followed_from_a_curve_to_a_token_and_markup_stays_text(run,
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.goto(url)
-        expect(page.locator(".chart .line")).to_have_count(8)
+        expect(page.locator(".chart canvas")).to_have_count(8)
         shown = page.locator("#progress").inner_text()
         expect(page.locator("#progress")).not_to_have_text(shown)
         expect(page.locator("#clusters")).to_contain_text("local")
         expect(page.locator("#ledger")).to_contain_text("Trained")
         expect(page.locator("#live")).to_contain_text("<b>train</b>")
 
-        page.locator("#reward svg").click(position={"x": 10, "y": 50})
-        expect(page.locator("#step h2")).to_have_text("Step 1")
-        expect(page.locator("#step h3")).to_have_text("<b>train</b>")
+        page.locator("#reward .u-over").click(position={"x": 1, "y": 50})
+        expect(page.locator("#list h2")).to_have_text("Step 1")
+        expect(page.locator("#list h3")).to_have_text("<b>train</b>")
         name = (chip := page.locator("[data-episode]").first).get_attribute("data-episode")
         chip.click()
         logged, masks = (
@@ -93,7 +93,7 @@ def test_live_run_is_followed_from_a_curve_to_a_token_and_markup_stays_text(run,
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
             page.screenshot(path=tmp_path / f"{scheme}.png", full_page=True)
         assert len(backgrounds) == 2
-        assert page.locator("main img, main script, #step b").count() == 0 and "owned" not in page.title()
+        assert page.locator("main img, main script, #list b").count() == 0 and "owned" not in page.title()
         assert errors == [] and all(each.startswith(url) for each in requests)
 
         child(run, "monitor").kill()
@@ -101,5 +101,7 @@ def test_live_run_is_followed_from_a_curve_to_a_token_and_markup_stays_text(run,
         wait_until(lambda: httpx.get(url), ignoring=httpx.TransportError)
         page.reload()
         expect(page.locator(".token.sampled").first).to_have_text(HTML)
+        child(run, "trainer").kill()
+        expect(page.locator("#incidents")).to_contain_text("The trainer stopped with exit code -9")
         run.send_signal(signal.SIGINT)
         expect(page.locator("#notices")).to_contain_text("The monitor does not answer")

@@ -13,12 +13,13 @@ from tests.harness import COMMAND
 def start_monitor(tmp_path):
     """Starts the command on a config. Returns a client of its routes, and the process."""
 
-    def start(config):
+    def start(config, *options):
         (tmp_path / "config.toml").write_text(to_toml(config, tmp_path))
         command = [*COMMAND, "monitor", tmp_path / "config.toml", f"--set=monitor.port={free_ports(1)[0]}"]
+        command += [f"--set=monitor.index_dir={tmp_path / 'index'}", *options]
         process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         stack.callback(process.kill)
-        url = process.stdout.readline().split()[-1]
+        url, _, process.token = process.stdout.readline().split()[-1].partition("/?token=")
         return stack.enter_context(httpx.Client(base_url=url, timeout=60)), process
 
     with ExitStack() as stack:

@@ -19,5 +19,12 @@ def record_evaluation(store, version, rate):
 
 
 async def overview_once(http, condition):
-    """The first overview of a run that meets the condition."""
-    return await eventually(lambda: (seen := http.get("/api/overview").json())["run"] and condition(seen) and seen)
+    """The first overview of a run that meets the condition. It has the curves too."""
+
+    def overview():
+        seen = http.get("/api/overview").json()
+        return (
+            seen["run"] and condition(seen := seen | {"curves": http.get("/api/curves").json()[0]["curves"]}) and seen
+        )
+
+    return await eventually(overview)

@@ -5,10 +5,13 @@ import random
 import pytest
 
 from swe_events.config.monitor_settings import MonitorConfig
+from swe_events.events import Diverged, Incident
+from swe_events.monitoring import queries
 from swe_events.monitoring.alerts import alerts_of
-from swe_events.monitoring.bottleneck import bottleneck_of
 from swe_events.monitoring.clusters import clusters_of
-from swe_events.monitoring.timeline import Timeline
+from swe_events.monitoring.index import open_index
+from swe_events.run_state.diagnosis import diagnose
+from swe_events.run_state.timeline import Timeline
 from tests.story import Story
 
 
@@ -29,27 +32,32 @@ class Watched(Story):
 
     def alerts(self, after_s=0):
         now = self.now + after_s
-        alerts = alerts_of(self.timeline, clusters_of(self.timeline, now), MonitorConfig(), now)
+        alerts = alerts_of(
+            self.timeline, clusters_of(self.timeline, now), self.diagnosis(after_s), MonitorConfig(), now
+        )
         return {alert.kind: alert.message for alert in alerts}
 
-    def bottleneck(self, after_s=0, lag=1, waiting=0):
-        found = bottleneck_of(self.timeline, lag, waiting, self.now + after_s)
-        return found and found.role
+    def diagnosis(self, after_s=0, lag=1, alive=(), **workload):
+        self.add(*self.heartbeats(*alive, after_s=after_s, **workload))
+        return diagnose(self.timeline, lag, self.now + after_s)
+
+    def bottleneck(self, *arguments, **options):
+        return self.diagnosis(*arguments, **options).role
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_curves_are_the_same_however_topics_interleave_and_records_repeat(seed):
-    story, rng, timeline = Story(now=1e9), random.Random(seed), Timeline()
+def test_curves_are_the_same_however_topics_interleave_and_records_repeat(seed, tmp_path):
+    story, rng = Story(now=1e9), random.Random(seed)
     events = [*story.start(), *story.take(reward=0.25), *story.take(wait_s=3, kl_mismatch=None)]
     events += [story.status(1, "west", pause_s=2), story.status(2, "west", pause_s=0.1)]
     topics = {}
     for event in events:
         topics.setdefault(event.topic, []).extend([event] * rng.randint(1, 2))
-    while queues := [queue for queue in topics.values() if queue]:
-        timeline.add(rng.choice(queues).pop(0))
-    curves = {}
-    for curve, step, value in timeline.points:
-        curves.setdefault(curve, {})[step] = value
+    with open_index(tmp_path, "run") as index:
+        while queues := [queue for queue in topics.values() if queue]:
+            index.add(rng.choice(queues).pop(0), 0)
+        curves = {curve: dict(points) for curve, points in queries.curves(index.db).items()}
+        totals = index.fact("sampled_tokens"), index.fact("delta_bytes")
     assert curves == {
         "reward": {1: 0.25, 2: 0.5},
         "entropy": {1: 1, 2: 1},
@@ -59,7 +67,7 @@ def test_curves_are_the_same_however_topics_interleave_and_records_repeat(seed):
         "delta_bytes": {1: 1001, 2: 1002},
         "pause": {1: 2, 2: 0.25},
     }
-    assert (timeline.sampled_tokens, timeline.delta_bytes) == (800, 2003)
+    assert totals == (800, 2003)
 
 
 def test_steady_run_and_one_odd_batch_raise_no_alert():
@@ -68,7 +76,8 @@ def test_steady_run_and_one_odd_batch_raise_no_alert():
 
 def test_falling_entropy_alerts_until_it_has_settled():
     run = Watched().train(20).train(3, entropy=0.4)
-    assert run.alerts() == {"falling_entropy": "Entropy fell from 1 to 0.4."}
+    assert run.alerts() == {"falling_entropy": "Entropy fell from 1 to 0.4, and reward did not rise."}
+    assert Watched().train(20).train(3, entropy=0.4, reward=0.7).alerts() == {}
     assert run.train(20, entropy=0.4).alerts() == {}
 
 
@@ -83,7 +92,7 @@ def test_mismatch_alerts_if_it_rises_steeply_and_matters(before, after, alerts):
 def test_stall_is_judged_by_the_runs_own_pace():
     quick, slow = Watched().train(6), Watched().train(6, wait_s=599)
     assert (quick.alerts(299), slow.alerts(2999)) == ({}, {})
-    assert quick.alerts(360) == {"stalled_trainer": "The trainer has taken no step for 6 min."}
+    assert quick.alerts(360)["stalled_trainer"].startswith("The trainer has taken no step for 6 min. Episodes spend")
     assert list(slow.alerts(3001)) == ["stalled_trainer"]
 
 
@@ -117,7 +126,7 @@ def test_cluster_lags_by_its_oldest_engine_and_a_removed_engine_does_not_count()
     ("pace", "role"),
     [
         ({"wait_s": 1, "train_s": 9}, "trainer"),
-        ({"wait_s": 9, "train_s": 1, "delivery_s": 9}, "rollout"),
+        ({"wait_s": 9, "train_s": 1, "delivery_s": 9}, "engines"),
         ({"wait_s": 9, "train_s": 1, "delivery_s": 25}, "controller"),
     ],
 )
@@ -125,11 +134,51 @@ def test_bottleneck_of_a_moving_run_is_its_slowest_role(pace, role):
     assert Watched().train(8, **pace).bottleneck() == role
 
 
-def test_bottleneck_of_a_stuck_run_is_whoever_has_work_in_hand():
+@pytest.mark.parametrize(
+    ("lag", "workload", "role"),
+    [
+        (3, {}, "engines"),
+        (3, {"in_sandboxes": 30}, "sandboxes"),
+        (3, {"cpu_share": 0.97}, "rollout"),
+        (9, {"tasks": 4}, "rollout"),
+        (3, {"in_engines": 0, "in_sandboxes": 0}, "rollout"),
+    ],
+)
+def test_workers_sandboxes_and_engines_are_told_apart(lag, workload, role):
+    run = Watched().train(8, wait_s=9)
+    assert [run.bottleneck(after_s, lag, **workload) for after_s in (0, 100)] == [role, role]
+
+
+def test_late_step_waits_for_whoever_has_work_in_hand():
     run = Watched().train(8, train_s=9)
-    stuck = [run.bottleneck(60, lag=3, waiting=2), run.bottleneck(60, lag=0, waiting=4), run.bottleneck(60, lag=0)]
-    assert stuck == ["rollout", "trainer", "feeder"]
-    run.add(run.status(None, error="refused"))
-    assert run.bottleneck(60) == "controller"
+    run.add(*run.heartbeats("feeder", is_last=True))
+    assert run.bottleneck(60, lag=0, alive=("trainer", "controller", "rollout")) == "feeder"
+    run.add(run.status(7))
+    assert run.bottleneck(61) == "controller"
     run.add(run.batch())
-    assert run.bottleneck(60) == "trainer"
+    assert (run.diagnosis(62).state, run.bottleneck(62)) == ("waiting", "trainer")
+
+
+@pytest.mark.parametrize("service", ["trainer", "feeder", "controller", "rollout"])
+def test_silent_process_is_named_in_half_a_minute_however_long_steps_take(service):
+    run = Watched().train(6, wait_s=3600)
+    assert run.diagnosis().state == "running"
+    others = {"trainer", "feeder", "controller", "rollout"} - {service}
+    found = run.diagnosis(30, alive=others)
+    assert (found.state, found.role) == ("blocked", service) and "(host/1) has been silent for 30 s" in found.reason
+
+
+def test_dead_engine_damaged_store_divergence_and_a_stop_are_each_named():
+    run = Watched().train(3)
+    run.add(run.status(None, error="engine http://one does not answer"))
+    assert (run.bottleneck(), run.diagnosis().reason) == (
+        "engines",
+        "No engine is current: engine http://one does not answer.",
+    )
+    run.add(Incident(**run._stamp(1), service="controller", kind="damaged", detail="deltas/3 is truncated"))
+    assert run.alerts() == {"stalled_trainer": "No engine can get version 3: deltas/3 is truncated."}
+    assert (
+        diagnose(run.timeline, 0, run.now + 30).reason == "The run is stopped. The command that started it resumes it."
+    )
+    run.add(Diverged(**run._stamp(), epoch=0, step=4, detail="it broke", action="stop", peak_rate=1))
+    assert diagnose(run.timeline, 0, run.now + 30).reason.startswith("Training diverged at step 4: it broke.")

@@ -1,5 +1,6 @@
 """The monitor as a process, on a real broker."""
 
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -8,15 +9,15 @@ from aiokafka import AIOKafkaProducer
 from swe_events.bus import join_run
 from swe_events.bus.clients import kafka_client
 from swe_events.events import Dropped, KeepSets, Segment, wire
-from swe_events.monitoring import drilldown
+from swe_events.monitoring import drilldown, queries
 from swe_events.monitoring.following import FollowedRun
-from swe_events.monitoring.offset_index import OffsetIndex
+from swe_events.monitoring.index import open_index
 from swe_events.monitoring.vocabulary import Vocabulary
 from swe_events.runs.status import read_status
 from swe_events.service.http import listen
 from swe_events.store import open_store
 from tests.builders import assignment, episode_events, group_events
-from tests.harness import cli, eventually
+from tests.harness import cli, eventually, running
 from tests.monitoring.logs import overview_once, publish_steps, record_evaluation
 from tests.story import Story
 from tests.versions import Versions
@@ -25,12 +26,12 @@ pytestmark = pytest.mark.anyio
 
 
 def curve(overview, name):
-    return {step: value for curve, step, value in overview["points"] if curve == name}
+    return dict(overview["curves"].get(name, ()))
 
 
 async def test_monitor_waits_for_a_run_follows_it_and_counts_as_status_does(make_kafka_config, start_monitor):
     http, process = start_monitor(config := make_kafka_config())
-    await eventually(lambda: "no run has started" in http.get("/api/overview").json()["problem"])
+    await eventually(lambda: "no run has started" in str(http.get("/api/overview").json()["problems"]))
     assert (http.get("/healthz").status_code, http.get("/api/step?step=1").status_code) == (200, 503)
     async with join_run(config, "trainer") as bus:
         story = Story(bus.run_id)
@@ -51,17 +52,20 @@ async def test_monitor_waits_for_a_run_follows_it_and_counts_as_status_does(make
 
         ledger = {"produced": 10, "trained": 8, "dropped": {"stale": 1}, "waiting": 1}
         seen = await overview_once(
-            http, lambda seen: seen["run"]["ledger"] == ledger and seen["run"]["tasks_lag"] and curve(seen, "held_out")
+            http,
+            lambda seen: (
+                (seen["run"]["ledger"], seen["run"]["dead_letters"]) == (ledger, 3)
+                and seen["run"]["tasks_lag"]
+                and curve(seen, "held_out")
+            ),
         )
         assert (await read_status(bus.read_only))["ledger"] == ledger
         assert (seen["run"]["dead_letters"], seen["run"]["tasks_lag"], curve(seen, "held_out")) == (3, 1, {2: 0.75})
-        assert seen["run"]["latest_drops"] == [{"what": "group 4", "why": "stale: too old"}]
+        assert [(drop["group"], drop["detail"]) for drop in seen["run"]["drops"]["rows"]] == [(4, "too old")]
         assert http.get("/api/episode?id=0-a-0").json()["reward"] == 1
 
         await bus.publish(*story.take(reward=0.125))
-        await overview_once(http, lambda seen: seen["run"]["step"] == 3)
-        known = {"attached_at": seen["attached_at"], "points": len(seen["points"])}
-        assert curve(http.get("/api/overview", params=known).json(), "reward") == {3: 0.125}
+        await overview_once(http, lambda seen: curve(seen, "reward").get(3) == 0.125)
 
     refusals = [
         "step?step=99",
@@ -75,44 +79,69 @@ async def test_monitor_waits_for_a_run_follows_it_and_counts_as_status_does(make
     assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
 
 
-async def test_records_are_found_near_a_guess_or_far_from_it(make_kafka_config):
+async def test_second_start_reads_on_from_its_index_and_a_damaged_index_is_built_again(
+    make_kafka_config, start_monitor, tmp_path
+):
+    async with join_run(config := make_kafka_config(), "trainer") as bus:
+        story = Story(bus.run_id)
+        await bus.publish(*story.start())
+        for steps in (2, 4, 6):
+            await publish_steps(bus, story, 2)
+            http, process = start_monitor(config)
+            ledger = {"produced": 4 * steps, "trained": 4 * steps, "dropped": {}, "waiting": 0}
+            seen = await overview_once(http, lambda seen, ledger=ledger: seen["run"]["ledger"] == ledger)
+            assert list(curve(seen, "reward")) == list(range(1, steps + 1))
+            process.kill()
+            process.wait()
+            for file in (tmp_path / "index").glob("*.sqlite*") if steps == 4 else ():
+                file.write_bytes(b"no database" * 1000)
+
+
+async def test_beyond_loopback_the_data_needs_a_token(make_kafka_config, start_monitor, monkeypatch):
+    def statuses(token):
+        routes = ("/", "/healthz", "/metrics", "/api/overview", "/api/curves", "/api/search")
+        return [http.get(route, headers={"authorization": f"Bearer {token}"}).status_code for route in routes]
+
+    # Another name of this machine's loopback, which the monitor cannot know to be one.
+    http, process = start_monitor(make_kafka_config("monitor.host='127.1'"))
+    assert (statuses("wrong"), statuses(process.token)) == ([200] * 3 + [401] * 3, [200] * 5 + [503])
+    monkeypatch.setenv("SWE_EVENTS_MONITOR_TOKEN", "mine")
+    http, _ = start_monitor(make_kafka_config())
+    assert (statuses("wrong"), statuses("mine")) == ([200] * 2 + [401] * 4, [200] * 5 + [503])
+
+
+@asynccontextmanager
+async def followed(bus, folder):
+    with open_index(folder, bus.run_id) as index:
+        run = FollowedRun(bus.read_only, index)
+        async with running(run.follow, lambda: None):
+            await eventually(lambda: run.indexed_share == 1)
+            yield run
+
+
+async def test_step_lists_episodes_in_the_batchs_order_however_they_arrived(make_kafka_config, tmp_path):
     async with join_run(make_kafka_config(), "rollout") as bus:
-        await bus.publish(*(episode_events(group, 0, run_id=bus.run_id)[-1] for group in range(1500)))
-        offset_index = OffsetIndex(bus.read_only, "trajectories")
-
-        async def found(ids, near):
-            return [event.id async for event in offset_index.read(ids, near)]
-
-        assert await found(["701-a-0", "700-a-0"], 0.46) == ["700-a-0", "701-a-0"]
-        assert len(offset_index.offsets) == 256
-        assert await found(["1499-a-0", "none", "3-a-0"], 0.5) == ["3-a-0", "1499-a-0"]
-        await bus.publish(episode_events(1500, 0, run_id=bus.run_id)[-1])
-        assert await found(["1500-a-0"], 0) == ["1500-a-0"]
-
-
-async def test_step_lists_episodes_in_the_batchs_order_however_they_arrived(make_kafka_config):
-    async with join_run(make_kafka_config(), "rollout") as bus:
-        run, story = FollowedRun(bus.read_only), Story(bus.run_id)
+        story = Story(bus.run_id)
         await bus.publish(*reversed([event for group in (0, 1) for event in group_events(group, run_id=bus.run_id)]))
-        for event in [*story.start(), *story.take()]:
-            run.timeline.add(event)
-        groups = (await drilldown.step_page(run, 1, 0))["groups"]
+        await bus.publish(*story.start(), *story.take())
+        async with followed(bus, tmp_path) as run:
+            groups = drilldown.step_page(run.index.db, 1, 0)["groups"]
     ids = [[episode["id"] for episode in group["episodes"]] for group in groups]
     assert ids == [["0-a-0", "0-a-1"], ["1-a-0", "1-a-1"]]
 
 
 async def test_steps_come_in_whole_groups_and_tokens_carry_what_was_recorded(
-    make_kafka_config, tiny_model, monkeypatch
+    make_kafka_config, tiny_model, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(drilldown, "EPISODES_PER_PAGE", 3)
     monkeypatch.setattr(drilldown, "TOKENS_PER_PAGE", 3)
-    async with join_run(make_kafka_config(), "rollout") as bus:
+    async with join_run(make_kafka_config(), "rollout") as bus, followed(bus, tmp_path) as run:
         Versions(bus.store, tiny_model)
-        run, story = FollowedRun(bus.read_only), Story(bus.run_id, groups=3)
+        story, db = Story(bus.run_id, groups=3), run.index.db
+        await bus.publish(*story.start())
         await publish_steps(bus, story, 1)
-        for event in [story.start()[0], *await bus.history("decisions")]:
-            run.timeline.add(event)
-        pages = [await drilldown.step_page(run, 1, start) for start in (0, 4)]
+        await eventually(lambda: queries.ledger(db)["trained"] == 6 and db.execute("SELECT 1 FROM batches").fetchone())
+        pages = [drilldown.step_page(db, 1, start) for start in (0, 4)]
         assert [([each["group"] for each in page["groups"]], page["stop"]) for page in pages] == [([0, 1], 4), ([2], 6)]
 
         masks, trajectory = episode_events(9, 0, run_id=bus.run_id)
@@ -122,6 +151,9 @@ async def test_steps_come_in_whole_groups_and_tokens_carry_what_was_recorded(
         await bus.publish(
             masks.model_copy(update={"keep_sets": keep_sets}),
             trajectory.model_copy(update={"segments": [*trajectory.segments, second]}),
+        )
+        await eventually(
+            lambda: queries.ledger(db)["waiting"] and len(db.execute("SELECT 1 FROM masks").fetchall()) == 7
         )
         assert [
             each for start in (0, 3) for each in (await drilldown.token_page(run, "9-a-0", 1, start))["tokens"]

@@ -67,7 +67,7 @@ async def test_every_dashboard_query_has_data_and_every_alert_can_fire(make_kafk
         await publish_steps(bus, story, 3, entropy=0.1, kl_mismatch=0.5, reward=0.875)
         record_evaluation(bus.store, 13, 0.75)
         http, monitor = start_monitor(config)
-        await overview_once(http, lambda seen: seen["run"]["ledger"] and "held_out" in str(seen["points"]))
+        await overview_once(http, lambda seen: seen["run"]["ledger"] and "held_out" in str(seen["curves"]))
         metrics = http.get("/metrics").text
         linted = subprocess.run(["promtool", "check", "metrics"], input=metrics, capture_output=True, text=True)
         assert (linted.returncode, linted.stdout + linted.stderr) == (0, "")

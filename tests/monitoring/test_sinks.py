@@ -66,8 +66,8 @@ async def test_sinks_get_each_point_once_though_the_monitor_restarts(
 async def test_sink_that_fails_is_named_and_the_page_goes_on(make_kafka_config, start_monitor, tmp_path):
     (tmp_path / "file").touch()
     async with join_run(config := make_kafka_config(f"monitor.tensorboard_dir={tmp_path / 'file'}"), "trainer"):
-        seen = await overview_once(start_monitor(config)[0], lambda seen: seen["failed_sinks"])
-    assert seen["failed_sinks"][0].startswith("TensorBoard was given up: NotADirectoryError")
+        seen = await overview_once(start_monitor(config)[0], lambda seen: seen["problems"])
+    assert seen["problems"][0].startswith("TensorBoard was given up: NotADirectoryError")
 
 
 def test_missing_extra_is_named(monkeypatch):

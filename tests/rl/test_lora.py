@@ -104,7 +104,7 @@ def test_graph_keeps_no_merged_matrix(tiny_model):
 def test_base_under_the_adapters_is_the_kl_reference(tiny_model):
     config = load_config(None, [LORA, f"model.name={tiny_model}"])
     own, separate = with_random_adapters(tiny_model), with_random_adapters(tiny_model)
-    own.reference = load_reference(config, own.policy)
+    own.reference = load_reference(config, None, own.policy)
     separate.reference = load_learner(tiny_model).policy
     settings = SETTINGS.model_copy(update={"kl_weight": 0.5})
     first, second = (each.step(join(group_events(0)), settings, {0: 0}).metrics for each in (own, separate))

@@ -49,7 +49,7 @@ def members(path):
 async def test_run_of_a_release_without_the_turns_topic_is_read_and_archived(make_kafka_config, tmp_path):
     config = make_kafka_config()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(topics, "TOPICS", [topic for topic in wire.TOPICS if topic != "turns"])
+        patch.setattr(topics, "TOPICS", [topic for topic in wire.TOPICS if topic not in topics.LATER_TOPICS])
         async with join_run(config, "test") as bus:
             await bus.publish(*group_events(0, run_id=bus.run_id))
     async with watch_run(config) as bus:

@@ -1,5 +1,6 @@
 """The local engine as an ASGI application."""
 
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from swe_events.errors import RunError, first_problem, one_line
 from swe_events.models.policy import load_policy
 from swe_events.models.precision import choose_compute_dtype, store_matrices_in_bfloat16
 from swe_events.models.tokenizer import Tokenizer
-from swe_events.service.admin_key import has_bearer_token
+from swe_events.service.admin_key import ENGINE_KEY, has_bearer_token
 
 MAX_BODY_BYTES = 64 << 20
 
@@ -80,13 +81,24 @@ def engine_app(config: Config, folder: Path, admin_key: str, version: str = "def
 
         return handle
 
+    def keyed(handle: Handler) -> Handler:
+        """Wrap an ordinary route, which needs a token only if there is an engine key."""
+
+        async def checked(request: Request) -> Response:
+            if engine_key and not any(has_bearer_token(request.headers, key) for key in (engine_key, admin_key)):
+                return json_response({"error": {"message": f"send {ENGINE_KEY} as a bearer token"}}, 401)
+            return await handle(request)
+
+        return checked
+
+    engine_key = os.environ.get(ENGINE_KEY)
     routes = [
-        Route("/generate", generate.handle, methods=["POST"]),
-        Route("/model_info", model_info),
-        Route("/server_info", server_info),
+        Route("/generate", keyed(generate.handle), methods=["POST"]),
+        Route("/model_info", keyed(model_info)),
+        Route("/server_info", keyed(server_info)),
         *(Route(path, ready) for path in ("/ready", "/health", "/health_generate")),
-        Route("/flush_cache", flush_cache, methods=["GET", "POST"]),
-        Route("/abort_request", abort, methods=["POST"]),
+        Route("/flush_cache", keyed(flush_cache), methods=["GET", "POST"]),
+        Route("/abort_request", keyed(abort), methods=["POST"]),
         *(Route(path, guarded(*entry), methods=["POST"]) for path, entry in control.guarded().items()),
     ]
     thread = threading.Thread(target=scheduler.run, name="scheduler", daemon=True)

@@ -1,110 +1,126 @@
+// One chart: any number of lines by step, some of them with intervals. uPlot draws it.
+
 import { el, fill, quiet, row } from "./dom.js";
-import { number } from "./format.js";
+import { counted, number } from "./format.js";
 import { link } from "./place.js";
 
-const LEFT = 50, RIGHT = 6, TOP = 8, BOTTOM = 18;
-const MOST_DOTS = 30;
+const HEIGHT = 120;
 // The first steps have no staleness, and their mismatch of 1e-12 would flatten all the rest.
 const MOST_DECADES = 4;
+const PALETTE = ["accent", "second", "good", "third", "bad", "quiet"];
 
 export class Chart {
-  values = new Map();
-  #points = [];
+  #lines = [];
   #lastStep = 1;
-  #chosen;
+  #plot;
 
-  constructor({ name, title, format = number, isLog = false, empty = "No steps yet" }) {
-    Object.assign(this, { format, isLog, empty });
+  constructor({ name, title, format = number, isLog = false, empty = "No steps yet", open = openStep }) {
+    Object.assign(this, { format, isLog, empty, open });
     this.reading = el("output", { class: "end" });
-    this.cursor = el("circle", { class: "dot", r: 0 });
-    this.svg = el("svg", {
-      role: "img",
-      "aria-label": `${title} by step`,
-      pointermove: (event) => this.#point(this.#nearest(event)),
-      pointerleave: () => this.#point(),
-      click: (event) => this.#open(this.#nearest(event)),
+    this.area = el("div", { class: "plot", role: "img", "aria-label": `${title} by step` });
+    this.legend = el("figcaption", { class: "row" });
+    this.node = el("figure", { class: "card chart", id: name }, row(el("h2", {}, title), this.reading), this.area, this.legend);
+    new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(this.area);
+  }
+
+  // A line is { label, points: [[step, value]], notes: Map(step => { low, high, tasks, version }) }.
+  draw(lines = this.#lines, lastStep = this.#lastStep) {
+    [this.#lines, this.#lastStep] = [lines, Math.max(1, lastStep)];
+    const shape = JSON.stringify([lines.map((line) => line.label), colour("text")]);
+    if (this.#plot && shape === this.shape) this.#plot.setData(this.#table());
+    else this.#build();
+    this.shape = shape;
+    this.#read();
+  }
+
+  #build() {
+    this.#plot?.destroy();
+    this.#plot = undefined;
+    const hasNames = this.#lines.some((line) => line.label);
+    fill(this.legend, hasNames && this.#lines.map((line, index) => swatch(line.label, index)));
+    fill(this.area, !this.#lines.length && quiet(this.empty));
+    if (!this.#lines.length) return;
+    const axis = { stroke: colour("quiet"), font: "11px system-ui", ticks: { show: false }, grid: { stroke: colour("rule"), width: 1 } };
+    const options = {
+      ...this.#size(),
+      legend: { show: false },
+      cursor: { y: false, drag: { x: false } },
+      scales: { x: { time: false, range: () => [0, this.#lastStep] }, y: this.#yScale() },
+      axes: [
+        { ...axis, size: 20, gap: 2, grid: { show: false }, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(number) },
+        { ...axis, size: 52, gap: 2, space: 24, values: (_, ticks) => ticks.map((tick) => (tick === null ? "" : this.format(tick))) },
+      ],
+      series: [{}, ...this.#lines.map((_, index) => ({ stroke: lineColour(index), width: 1.5, spanGaps: true }))],
+      hooks: { draw: [(plot) => this.#drawIntervals(plot)], setCursor: [() => this.#read()] },
+    };
+    this.#plot = new uPlot(options, this.#table(), this.area);
+    this.#plot.over.addEventListener("click", () => this.#plot.cursor.idx !== null && this.open(this.#pointed(this.#lines[0])));
+  }
+
+  #size() {
+    return { width: this.area.clientWidth, height: HEIGHT };
+  }
+
+  #table() {
+    const shown = (value) => (this.isLog && value <= 0 ? null : value);
+    return uPlot.join(this.#lines.map(({ points }) => [points.map(([step]) => step), points.map(([, value]) => shown(value))]));
+  }
+
+  #yScale() {
+    if (this.isLog) return { distr: 3, range: (_, low, high) => uPlot.rangeLog(Math.max(low, high / 10 ** MOST_DECADES), high, 10, true) };
+    const tops = () => this.#lines.flatMap((line) => [...line.notes.values()].map((note) => note.high));
+    return { range: (_, low, high) => [Math.min(0, low), Math.max(0, high, ...tops()) || 1] };
+  }
+
+  #drawIntervals(plot) {
+    const { ctx } = plot;
+    ctx.save();
+    Object.assign(ctx, { globalAlpha: 0.35, lineWidth: 5 * devicePixelRatio });
+    this.#lines.forEach((line, index) => {
+      ctx.strokeStyle = lineColour(index);
+      for (const [step, { low, high }] of line.notes) {
+        ctx.beginPath();
+        for (const value of [low, high]) ctx.lineTo(plot.valToPos(step, "x", true), plot.valToPos(value, "y", true));
+        ctx.stroke();
+      }
     });
-    this.node = el("figure", { class: "card chart", id: name }, row(el("h2", {}, title), this.reading), this.svg);
-    new ResizeObserver(() => this.draw()).observe(this.svg);
+    ctx.restore();
   }
 
-  draw(lastStep = this.#lastStep, chosen = this.#chosen) {
-    [this.#lastStep, this.#chosen] = [Math.max(1, lastStep), chosen];
-    this.#points = [...this.values].sort(([a], [b]) => a - b);
-    const { width, height } = this.svg.getBoundingClientRect();
-    if (!this.#points.length) {
-      fill(this.reading);
-      return void fill(this.svg, el("text", { x: width / 2, y: height / 2, "text-anchor": "middle" }, this.empty));
-    }
-    const { ticks, share } = (this.isLog ? logAxis : linearAxis)(this.#points.map(([, value]) => value));
-    this.x = (step) => LEFT + ((width - LEFT - RIGHT) * step) / this.#lastStep;
-    this.y = (value) => height - BOTTOM - (height - TOP - BOTTOM) * share(value);
-    const placed = this.#points.map(([step, value]) => [this.x(step), this.y(value)]);
-    fill(
-      this.svg,
-      ticks.map((tick) => [
-        el("line", { class: "grid", x1: LEFT, x2: width - RIGHT, y1: this.y(tick), y2: this.y(tick) }),
-        el("text", { x: LEFT - 6, y: this.y(tick) + 4, "text-anchor": "end" }, this.format(tick)),
-      ]),
-      el("text", { x: LEFT, y: height - 3 }, "0"),
-      el("text", { x: width - RIGHT, y: height - 3, "text-anchor": "end" }, `step ${number(this.#lastStep)}`),
-      chosen > 0 && el("line", { class: "chosen", x1: this.x(chosen), x2: this.x(chosen), y1: 0, y2: height - BOTTOM }),
-      el("path", { class: "line", d: `M${placed.map((point) => point.map((each) => each.toFixed(1))).join("L")}` }),
-      placed.length <= MOST_DOTS && placed.map(([cx, cy]) => el("circle", { class: "dot", cx, cy, r: 2 })),
-      this.cursor,
-    );
-    this.#point(this.pointed);
+  // The line's point nearest to the pointer, or else its last.
+  #pointed({ points, notes }) {
+    const index = this.#plot.cursor.idx ?? null;
+    const wanted = index === null ? Infinity : this.#plot.data[0][index];
+    const nearer = (best, point) => (Math.abs(point[0] - wanted) < Math.abs(best[0] - wanted) ? point : best);
+    const [step, value] = points.reduce(nearer, points.at(-1));
+    return { step, value, ...notes.get(step) };
   }
 
-  // Where many steps share a pixel, height decides, so a spike can be picked.
-  #nearest(event) {
-    const box = this.svg.getBoundingClientRect();
-    const [x, y] = [event.clientX - box.left, event.clientY - box.top];
-    const distance = ([step, value]) => Math.max(2, Math.abs(this.x(step) - x)) + Math.abs(this.y(value) - y) / 1000;
-    return this.#points.reduce((best, point) => (distance(point) < distance(best) ? point : best), this.#points[0]);
-  }
-
-  #point(point) {
-    this.pointed = point;
-    if (!this.#points.length) return;
-    const [step, value] = point ?? this.#points.at(-1);
-    fill(this.reading, point && quiet(`step ${number(step)} · `), this.format(value));
-    for (const [name, to] of [["cx", this.x(step)], ["cy", this.y(value)], ["r", point ? 4 : 0]]) {
-      this.cursor.setAttribute(name, to);
-    }
-  }
-
-  #open(point) {
-    if (point) location.hash = link({ step: Math.max(1, point[0]) });
+  #read() {
+    if (!this.#plot) return void fill(this.reading);
+    const points = this.#lines.map((line) => this.#pointed(line));
+    const [{ step, low, high, tasks }] = points;
+    const interval = points.length === 1 && tasks && ` (${this.format(low)} to ${this.format(high)}, ${counted(tasks, "task")})`;
+    fill(this.reading, quiet(`step ${number(step)} · `), points.map((point) => this.format(point.value)).join(", "), interval && quiet(interval));
   }
 }
 
-const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
-const most = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const WHOLE_STEPS = [...Array(9).keys()].flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power));
+const lineColour = (index) => colour(PALETTE[index % PALETTE.length]);
 
-function linearAxis(values) {
-  const [low, high] = [Math.min(0, least(values)), Math.max(0, most(values))];
-  const wanted = (high - low || 1) / 3;
-  const unit = 10 ** Math.floor(Math.log10(wanted));
-  const gap = unit * [1, 2, 5, 10].find((factor) => factor * unit >= wanted * (1 - 1e-9));
-  const first = Math.floor(low / gap);
-  const count = Math.max(1, Math.ceil(high / gap) - first);
-  return {
-    ticks: Array.from({ length: count + 1 }, (_, index) => (first + index) * gap),
-    share: (value) => (value / gap - first) / count,
-  };
+function openStep({ step }) {
+  location.hash = link({ step: Math.max(1, step) });
 }
 
-function logAxis(values) {
-  const positive = values.filter((value) => value > 0);
-  if (!positive.length) return linearAxis(values);
-  const high = Math.ceil(Math.log10(most(positive)));
-  const decades = Math.min(MOST_DECADES, Math.max(1, high - Math.floor(Math.log10(least(positive)))));
-  const gap = Math.ceil(decades / 3);
-  const count = Math.ceil(decades / gap);
-  const low = high - count * gap;
-  return {
-    ticks: Array.from({ length: count + 1 }, (_, index) => Number(`1e${low + index * gap}`)),
-    share: (value) => (value > 10 ** low ? (Math.log10(value) - low) / (count * gap) : 0),
-  };
+function swatch(label, index) {
+  const mark = el("span", {}, "● ");
+  mark.style.color = lineColour(index);
+  return el("span", {}, mark, label);
+}
+
+// A canvas cannot read `light-dark()`, so have the page resolve it.
+function colour(name) {
+  const probe = document.getElementById("colour-probe");
+  probe.style.color = `var(--${name})`;
+  return getComputedStyle(probe).color;
 }

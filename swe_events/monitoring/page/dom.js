@@ -1,11 +1,7 @@
 // Every node is made here, and a string only ever becomes a text node.
 
-const SVG_TAGS = new Set(["svg", "path", "line", "circle", "text", "g"]);
-
 export function el(tag, attributes = {}, ...children) {
-  const node = SVG_TAGS.has(tag)
-    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
-    : document.createElement(tag);
+  const node = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") node.addEventListener(name, value);
     else if (isShown(value)) node.setAttribute(name, value);

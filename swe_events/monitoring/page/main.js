@@ -1,69 +1,65 @@
-import { Chart } from "./chart.js";
+import { chartNodes, redrawCurves, showCurves } from "./curves.js";
 import { el, fill, update } from "./dom.js";
-import { drill, retry } from "./drill.js";
+import { drill, refresh, reset } from "./drill.js";
 import { showEngines } from "./engines.js";
-import { bytes, number, percent, seconds } from "./format.js";
-import { ask, here, link } from "./place.js";
+import { number } from "./format.js";
+import { ask, link } from "./place.js";
 
 const POLL_MS = 1000;
-const CURVES = [
-  { name: "reward", title: "Reward" },
-  { name: "held_out", title: "Held-out pass rate", format: percent, empty: "No evaluation yet" },
-  { name: "entropy", title: "Entropy" },
-  { name: "kl_mismatch", title: "KL mismatch", isLog: true },
-  { name: "staleness", title: "Staleness, in steps" },
-  { name: "throughput", title: "Tokens a second", empty: "From the second step" },
-  { name: "delta_bytes", title: "Delta size", format: bytes, empty: "No delta yet" },
-  { name: "pause", title: "Longest pause", format: seconds, empty: "No update yet" },
-];
+// A long run's curves take a while to fetch, so they get at most this share of the time.
+const CURVES_SHARE = 0.1;
 
 const byId = (id) => document.getElementById(id);
-const charts = new Map(CURVES.map((curve) => [curve.name, new Chart(curve)]));
-const known = { attached_at: "", points: 0 };
-let lastStep = 0;
+const known = { runId: null, curves: null, curvesDueAt: 0, isFinished: false };
 
 async function poll() {
   try {
-    show(await ask("overview", known));
-    retry();
-  } catch {
-    update(byId("notices"), notice("The monitor does not answer. If the run has ended, swe-events monitor RUN shows it again."));
+    await show(await ask("overview", {}));
+  } catch (error) {
+    const gone = known.isFinished ? "The run has finished, and its monitor has stopped." : "The monitor does not answer.";
+    update(byId("notices"), notice(error.status === 401 ? error.message : `${gone} To see it again: swe-events monitor RUN`));
   }
   setTimeout(poll, POLL_MS);
 }
 
-function show({ run, problem, failed_sinks, attached_at, first_point, points }) {
-  if (!first_point) charts.forEach((chart) => chart.values.clear());
-  for (const [curve, step, value] of points) charts.get(curve).values.set(step, value);
-  Object.assign(known, { attached_at, points: first_point + points.length });
-  const messages = [problem, ...failed_sinks, ...(run?.alerts ?? []).map((alert) => alert.message)];
-  update(byId("notices"), messages.filter(Boolean).map(notice));
+async function show({ run, problems, curves }) {
+  const isHalted = ["blocked", "stopped"].includes(run?.diagnosis.state);
+  const messages = [...problems, isHalted && run.diagnosis.reason, ...(run?.alerts ?? []).map((alert) => alert.message)];
+  update(byId("notices"), [...new Set(messages.filter(Boolean))].map(notice));
   if (!run) return;
+  if (known.runId && known.runId !== run.run_id) reset();
+  Object.assign(known, { runId: run.run_id, isFinished: run.diagnosis.state === "finished" });
   document.title = `${run.alerts.length ? "(!) " : ""}${run.name} · swe-events`;
   const progress = [`step ${number(run.step)} of ${number(run.planned_steps || null)}`, `version ${number(run.version)}`];
   update(byId("name"), run.name);
-  update(byId("progress"), [...progress, ...(run.is_finished ? ["finished"] : [])].join(" · "));
+  update(byId("progress"), [...progress, run.diagnosis.state].join(" · "));
   showEngines(byId("engines"), run);
-  lastStep = points.reduce((last, [, step]) => Math.max(last, step), first_point ? lastStep : 0);
-  if (points.length) draw();
+  refresh(run.step);
+  if (curves !== known.curves && performance.now() >= known.curvesDueAt) {
+    const started = performance.now();
+    showCurves(await ask("curves", {}));
+    Object.assign(known, { curves, curvesDueAt: started + (performance.now() - started) / CURVES_SHARE });
+  }
 }
 
 const notice = (message) => el("p", { class: "notice" }, message);
-const draw = () => charts.forEach((chart) => chart.draw(lastStep, Number(here().step ?? 0)));
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 function switchTheme() {
   const root = document.documentElement.dataset;
-  const isDark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const isDark = root.theme ? root.theme === "dark" : prefersDark.matches;
   localStorage.theme = root.theme = isDark ? "light" : "dark";
+  redrawCurves();
 }
 
 if (localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
+prefersDark.addEventListener("change", redrawCurves);
 byId("theme").addEventListener("click", switchTheme);
 byId("go").addEventListener("submit", (event) => {
   event.preventDefault();
   location.hash = link({ step: event.target.step.value });
 });
-addEventListener("hashchange", () => (draw(), drill()));
-fill(byId("curves"), [...charts.values()].map((chart) => chart.node));
-poll();
-drill();
+addEventListener("hashchange", () => drill());
+fill(byId("curves"), chartNodes);
+// A shared link's panel opens once the charts above it have their height.
+poll().then(drill);

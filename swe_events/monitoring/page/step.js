@@ -1,15 +1,15 @@
 import { el, facts, quiet, row } from "./dom.js";
 import { counted, number } from "./format.js";
+import { chips, heading, taskLink } from "./parts.js";
 import { link } from "./place.js";
 
 export function stepView(page) {
   const { step, metrics, start, stop, episodes } = page;
   return [
-    row(
-      el("h2", {}, `Step ${number(step)}`),
-      el("a", { class: "end", href: step > 1 && link({ step: step - 1 }) }, step > 1 && "Previous"),
-      el("a", { href: link({ step: step + 1 }) }, "Next"),
-      el("a", { href: "#" }, "Close"),
+    heading(
+      `Step ${number(step)}`,
+      step > 1 && el("a", { id: "previous-step", href: link({ step: step - 1 }) }, "Previous"),
+      !page.is_last && el("a", { id: "next-step", href: link({ step: step + 1 }) }, "Next"),
     ),
     page.skipped && el("p", { class: "bad" }, `Skipped: ${page.skipped}`),
     metrics
@@ -19,25 +19,14 @@ export function stepView(page) {
           ["KL mismatch", number(metrics.kl_mismatch)],
         ])
       : quiet("The trainer is at this step."),
-    page.groups.map((group) => groupView(group, { step, from: start || undefined })),
+    metrics && !page.is_final && quiet("Its episodes are not all indexed yet."),
+    page.groups.map(({ group, task_id, episodes }) =>
+      el("div", {}, row(el("h3", {}, taskLink(task_id)), quiet(`group ${group}`)), chips(episodes)),
+    ),
     row(
       quiet(stop - start < episodes ? `${start + 1} to ${stop} of ${counted(episodes, "episode")}` : counted(episodes, "episode")),
       start > 0 && el("a", { href: link({ step }) }, "First"),
       stop < episodes && el("a", { href: link({ step, from: stop }) }, "More"),
     ),
   ];
-}
-
-function groupView({ group, task_id, episodes }, place) {
-  const chips = episodes.map((episode) => {
-    const shaped = episode.shaped_reward ?? episode.reward;
-    const title = [
-      `${episode.passed ? "Passed" : "Failed"}, ${counted(episode.sampled_tokens, "token")}, ${episode.finish_reason}`,
-      shaped !== episode.reward ? `, shaped to ${number(shaped)}` : "",
-      `\n${episode.excerpt}`,
-    ].join("");
-    const attributes = { href: link({ ...place, episode: episode.id }), "data-episode": episode.id, title };
-    return el("a", { ...attributes, class: episode.passed ? "good" : "bad" }, number(episode.reward));
-  });
-  return el("div", {}, row(el("h3", {}, task_id), quiet(`group ${group}`)), el("div", { class: "episodes" }, chips));
 }

@@ -3,7 +3,7 @@ import { number, percent } from "./format.js";
 import { here, link } from "./place.js";
 
 const heat = (share) => `color-mix(in srgb, var(--heat) ${Math.round(100 * Math.min(1, share))}%, transparent)`;
-const hue = (version) => `color-mix(in srgb, hsl(${(210 + version * 137) % 360} 80% 55%) 35%, transparent)`;
+const hue = (version) => `color-mix(in srgb, hsl(${(210 + version * 137) % 360} 80% 55%) 28%, transparent)`;
 
 const COLOURINGS = {
   log_prob: { title: "log-prob", shade: (value) => heat(Math.sqrt(-Math.min(0, value) / 5)), legend: () => [0, -0.5, -2, -5] },

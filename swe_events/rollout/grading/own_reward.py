@@ -99,7 +99,8 @@ class OwnReward:
         passed = tested.passed if tested else reward >= 1
         if config.pass_part:
             passed = parts.get(config.pass_part, 0) >= 1
-        return Score(reward, Verdict(passed=passed, detail=tested.detail if tested else ""), parts=parts)
+        verdict = (tested and tested.verdict) or Verdict(passed=passed)
+        return Score(reward, verdict.model_copy(update={"passed": passed}), parts=parts)
 
     def _checked_parts(self, named: dict[Any, Any]) -> dict[str, float]:
         """The parts as numbers, without those that are None, which do not apply to this episode."""

@@ -1,6 +1,6 @@
 """The result of grading an episode. If our code or a user's grader fails, the reward is None, not 0."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from swe_events.events import Failure, Verdict
@@ -8,6 +8,7 @@ from swe_events.retry import Retry
 from swe_events.tasks.sandbox import SandboxError
 
 SANDBOX_TRIES = 3
+_MAX_LISTED_TESTS = 100
 BROKEN_GRADER = "grader_error"
 """The reason of a failure when a task's tests lack a tool or the network, whatever the answer."""
 
@@ -44,10 +45,20 @@ class Score:
         return cls(float(verdict.passed), verdict, log=log)
 
     @classmethod
+    def failing(cls, tests: Sequence[str], first_status: str) -> "Score":
+        """Reward 0, because these named tests did not pass."""
+        detail = _shortened(f"{tests[0]} {first_status}")
+        listed = [_shortened(test) for test in tests[:_MAX_LISTED_TESTS]]
+        return cls.of(Verdict(passed=False, detail=detail, failing_tests=listed))
+
+    @classmethod
     def zero(cls, detail: str, rule: str | None = None, log: str = "") -> "Score":
         """Reward 0, with the reason and the name of any cheating rule that was broken."""
-        detail = detail[:300].encode(errors="replace").decode()  # Replace invalid Unicode, as from a file name.
-        return cls.of(Verdict(passed=False, detail=detail, rule=rule), log)
+        return cls.of(Verdict(passed=False, detail=_shortened(detail), rule=rule), log)
+
+
+def _shortened(text: str) -> str:
+    return text[:300].encode(errors="replace").decode()  # Replace invalid Unicode, as from a file name.
 
 
 async def retry_on_sandbox_error(grade: Callable[[], Awaitable[Score]]) -> Score:

@@ -48,11 +48,12 @@ def by_named_tests(verifier: Verifier, result: CommandResult, report: bytes | No
         return with_lack(Score.zero("the tests did not finish", "exit-early" if exited else None), result.output)
     statuses: Statuses = from_log(result.output) if report is None else from_junit(report)
     named = {test: status_of(test, statuses) for test in verifier.must_pass + verifier.must_not_fail}
-    score = _PASSED
-    for test, status in named.items():
-        if status in (None, "failed") or (status == "skipped" and test in verifier.must_pass):
-            score = Score.zero(f"{test} {status or 'did not run'}")
-            break
+    failing = [
+        test
+        for test, status in named.items()
+        if status in (None, "failed") or (status == "skipped" and test in verifier.must_pass)
+    ]
+    score = Score.failing(failing, named[failing[0]] or "did not run") if failing else _PASSED
     if score.passed and report is None and result.exit_code and "failed" not in statuses.values():
         score = Score.zero(f"the tests ended with exit code {result.exit_code}, but reported no failure")
     return _guarded(score, named, statuses, canary, result.output)
@@ -78,8 +79,8 @@ def by_swe_bench(task_id: str, verifier: Verifier, log: str, canary: str = "") -
     elif grading.get_resolution_status(report) == grading.ResolvedStatus.FULL.value:
         score = _PASSED
     else:
-        test = (report["FAIL_TO_PASS"]["failure"] + report["PASS_TO_PASS"]["failure"])[0]
-        score = Score.zero(f"{test} {(named[test] or 'did not run').lower()}")
+        failing = report["FAIL_TO_PASS"]["failure"] + report["PASS_TO_PASS"]["failure"]
+        score = Score.failing(failing, (named[failing[0]] or "did not run").lower())
     return _guarded(score, named, statuses, canary, log.partition(grading.START_TEST_OUTPUT)[2])
 
 

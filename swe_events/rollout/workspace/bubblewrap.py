@@ -1,5 +1,6 @@
 """The sandbox for tasks without a container image: bubblewrap (`bwrap`), using the worker's own installed programs."""
 
+import resource
 import shutil
 import tempfile
 from functools import cache
@@ -12,6 +13,7 @@ from swe_events.rollout.workspace.environments import base_pythons, own_python
 from swe_events.rollout.workspace.folders import CONTROL
 from swe_events.rollout.workspace.host import ProgramFailed, call
 from swe_events.rollout.workspace.local_runtime import LocalRuntime, Mounts
+from swe_events.rollout.workspace.rlimits import within_hard_limit
 from swe_events.rollout.workspace.usage import require_process_tree
 from swe_events.tasks.sandbox.pool import PYTHON
 
@@ -60,8 +62,10 @@ class Bubblewrap(LocalRuntime):
             line += ["--ro-bind", str(cover), inside]
         line += ["--remount-ro", "/dev", "--chdir", self.spec.workdir, "--clearenv"]
         line += ["--setenv", "HOME", "/tmp", "--setenv", "PATH", ":".join(search)]
-        line += ["prlimit", f"--nproc={config.workspace_processes}", f"--data={config.workspace_memory_mb << 20}"]
-        return [*line, f"--fsize={config.workspace_disk_mb << 20}", "--core=0"]
+        processes = within_hard_limit(resource.RLIMIT_NPROC, config.workspace_processes)
+        memory = within_hard_limit(resource.RLIMIT_DATA, config.workspace_memory_mb << 20)
+        file_size = within_hard_limit(resource.RLIMIT_FSIZE, config.workspace_disk_mb << 20)
+        return [*line, "prlimit", f"--nproc={processes}", f"--data={memory}", f"--fsize={file_size}", "--core=0"]
 
     def _make_root(self) -> Path:
         """Make the sandbox's root folder, and the links that give it our Python."""

@@ -16,6 +16,7 @@ from swe_events.errors import RunError
 from swe_events.rollout.workspace.environments import own_python
 from swe_events.rollout.workspace.host import call, container_engine
 from swe_events.rollout.workspace.local_runtime import LocalRuntime, Mounts
+from swe_events.rollout.workspace.rlimits import within_hard_limit
 from swe_events.rollout.workspace.runtime import Command, WorkspaceSpec
 from swe_events.rollout.workspace.shell_runtime import ShellRuntime
 from swe_events.tasks.sandbox import SandboxError
@@ -83,8 +84,7 @@ class Container(LocalRuntime):
         line += [option for controller, option in limits.items() if option and controller in abilities.limits]
         # Set the ulimits explicitly: if Podman's defaults exceed our own hard limits, no container starts.
         for label, kind, enough in _ULIMITS:
-            ours = resource.getrlimit(kind)[1]
-            line.append(f"--ulimit={label}={ours if 0 < ours < enough else enough}")
+            line.append(f"--ulimit={label}={within_hard_limit(kind, enough)}")
         line.append(f"--network={config.container_network if self.spec.access.network else 'none'}")
         if self.forwards_ports:
             line.append("--cap-add=NET_ADMIN")

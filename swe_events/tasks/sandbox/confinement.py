@@ -81,16 +81,23 @@ def prepare(work: str, readable: list[str]) -> int | None:
     return _file_rules(work, readable) if readable else None
 
 
+def _lower_limit(kind: int, soft: int, hard: int) -> None:
+    """Set a resource limit, but not above the inherited one, which only a privileged process could raise."""
+    _, inherited = resource.getrlimit(kind)
+    most = hard if inherited == resource.RLIM_INFINITY else min(hard, inherited)
+    resource.setrlimit(kind, (min(soft, most), most))
+
+
 def confine(file_rules: int | None, first_unused: int, cpu_s: int, memory_bytes: int, file_bytes: int) -> None:
     """Apply the file rules, resource limits and system call filter, and close the descriptors from `first_unused`."""
     _call(_libc.prctl, _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if file_rules is not None:
         _call(_libc.syscall, _LANDLOCK_RESTRICT, file_rules, 0)
     os.closerange(first_unused, 256)
-    resource.setrlimit(resource.RLIMIT_CPU, (cpu_s, cpu_s + 1))
-    resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
-    resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+    _lower_limit(resource.RLIMIT_CPU, cpu_s, cpu_s + 1)
+    _lower_limit(resource.RLIMIT_AS, memory_bytes, memory_bytes)
+    _lower_limit(resource.RLIMIT_FSIZE, file_bytes, file_bytes)
+    _lower_limit(resource.RLIMIT_NOFILE, 32, 32)
     _call(_libc.capset, struct.pack("Ii", 0x20080522, 0), bytes(24))  # Drop all capabilities, even as root.
     _call(_libc.prctl, _PR_SET_SECCOMP, 2, _filter_arguments()[0], 0, 0)
 

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 import anyio
 import structlog
@@ -19,8 +20,9 @@ from aiokafka import TopicPartition
 from swe_events.bus import Bus, Position, Reader, Record
 from swe_events.config import Config
 from swe_events.errors import RunError
-from swe_events.events import BatchChosen, Dropped, TurnTaken
+from swe_events.events import BatchChosen, Diverged, Dropped, TurnTaken
 from swe_events.events.training import EQUAL_REWARDS
+from swe_events.rl.divergence import action_for, rate_share
 from swe_events.rl.length_penalty import LengthBudgets
 from swe_events.rl.schedule import step_settings
 from swe_events.trainer.batching.buffer import Buffer, Drop, HeldEpisode
@@ -241,6 +243,21 @@ class BatchLoader:
         """Remove a batch from the buffer, once it is trained."""
         self._buffer.mark_consumed(decision.trajectory_ids, decision.groups)
 
+    async def take_back(self, decision: BatchChosen, problem: str) -> Diverged:
+        """Record that a step diverged, which opens its groups again. Under `skip_batch` they are then given up."""
+        trainer = self._config.trainer
+        common: dict[str, Any] = {"run_id": self._run_id, "epoch": self._decision_log.epoch}
+        action = action_for(decision.step, trainer, self._decision_log.decisions.divergences)
+        diverged = Diverged(
+            **common, step=decision.step, detail=problem, action=action, peak_rate=trainer.learning_rate
+        )
+        await self._decision_log.commit(diverged)
+        for group in decision.groups if action == "skip_batch" else ():
+            ids = [name for name in decision.trajectory_ids if name.startswith(f"{group}-")]
+            drop = Drop(group, ids, "diverged", f"step {decision.step} diverged on its batch", replace=True)
+            await self._decision_log.commit(Dropped(**common, **drop._asdict()))
+        return diverged
+
     async def drop_leftovers(self, step: int) -> None:
         """At the end of a run, read the rest of the log, and record a drop for whatever `step` could not use."""
         async for _ in self._reader.backlog():
@@ -311,6 +328,8 @@ class BatchLoader:
         staleness = self._decision_log.decisions.staleness(step)
         newest = max(staleness)
         publishes = staleness[newest] + 1 >= self._config.weights.publish_every or step >= self._config.steps
+        settings = step_settings(self._config, step, self._compute_dtype, staleness)
+        rate = settings.learning_rate * rate_share(self._config.trainer, self._decision_log.decisions.divergences)
         return BatchChosen(
             run_id=self._run_id,
             epoch=self._decision_log.epoch,
@@ -318,7 +337,7 @@ class BatchLoader:
             groups=sorted({episode.trajectory.group for episode in batch}),
             trajectory_ids=[episode.trajectory.id for episode in batch],
             version=newest + 1 if publishes else None,
-            settings=step_settings(self._config, step, self._compute_dtype, staleness),
+            settings=settings.model_copy(update={"learning_rate": rate}),
             shaping=self._budgets.shape(step, [episode.trajectory for episode in batch]),
         )
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.events import Metrics, StepSettings
+from swe_events.events.training import ObjectiveSettings
 from swe_events.files import require_new_or_empty
 from swe_events.runs.history import History, earliest_state
 from swe_events.store import Store
@@ -27,6 +28,7 @@ TOLERANCE = 0.25
 # Prefixes of the config keys that `--set` may change in a replay.
 _MAY_CHANGE = (
     *(f"trainer.{key}" for key in StepSettings.model_fields),
+    *(f"trainer.{key}" for key in ObjectiveSettings.model_fields),
     *(f"trainer.{key}" for key in ("warmup_steps", "schedule", "final_rate_share", "threads", "replicas")),
     *(f"trainer.{key}" for key in ("activation_checkpointing", "mixed_precision", "offload_optimizer")),
     *(f"trainer.{key}" for key in ("ranks_per_replica", "context_parallel", "expert_parallel")),

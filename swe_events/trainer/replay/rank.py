@@ -18,7 +18,7 @@ from swe_events.store import Store
 from swe_events.store.folder import FolderStore
 from swe_events.trainer.batching.buffer import HeldEpisode
 from swe_events.trainer.distributed import Ranks
-from swe_events.trainer.loading import find_checkpoint, load_learner
+from swe_events.trainer.loading import load_learner
 from swe_events.trainer.metrics import EpisodeSummary
 from swe_events.trainer.partition import select
 from swe_events.trainer.rank_protocol import Rank, RankCommand
@@ -42,13 +42,12 @@ class ReplayRank(Rank):
         self._configs_by_objective = {
             (config.trainer.advantage, config.trainer.loss): config for config in (recorded, changed)
         }
-        found = find_checkpoint(store, ranks, None, at_most=first_step - 1)
-        learner, checkpoint = load_learner(changed, store, ranks, found)
+        learner, checkpoint, _ = load_learner(changed, store, ranks, at_most=first_step - 1)
         super().__init__(changed, store, run_id, learner)
         self._weights = self._allocate_weights()
         self._start_weights = self._learner.policy.export(self._allocate_weights())
         self._published: tuple[int, RankWeights] | None = None
-        """The version that `distance` last read, so that the next call applies only the deltas since."""
+        """The version that was last read, so that the next call applies only the deltas since."""
         self.step = checkpoint.step if checkpoint else 0
         self.positions = checkpoint.positions if checkpoint else []
 
@@ -91,13 +90,18 @@ class ReplayRank(Rank):
         """The L2 distance from the version that `decision` published, over that version's distance from the start."""
         assert decision.version is not None
         self._broadcast(RankCommand(action="distance", decision=decision))
-        held_version, published = self._published or (None, self._allocate_weights())
-        read_rank_weights(self._store, decision.version, published, held_version)
-        self._published = (decision.version, published)
+        published = self._published_weights(decision.version)
         error = _squared_distance(published, self._learner.policy.export(self._weights))
         movement = _squared_distance(published, self._start_weights)
         error, movement = self._ranks.gather_numbers(error, movement).sum(0).tolist()
         return math.sqrt(error / movement) if movement else math.inf
+
+    def _published_weights(self, version: int) -> RankWeights:
+        """This rank's part of a published version. Call with rising versions."""
+        held_version, published = self._published or (None, self._allocate_weights())
+        read_rank_weights(self._store, version, published, held_version)
+        self._published = (version, published)
+        return published
 
     def _allocate_weights(self) -> RankWeights:
         return allocate_rank_weights(self._learner.policy.specs, self._ranks.rank, self._ranks.size)

@@ -33,13 +33,18 @@ def read_episodes(store: Store, version: int | None, *, missing_ok: bool = False
     """Read the recorded evaluation episodes of `version`. If it is None, use the newest version that has any."""
     by_version: dict[int, list[str]] = {}
     for evaluation_key, evaluated in numbered_keys(store, EVALUATIONS).items():
-        for key in store.keys(_folder(evaluation_key)):
+        for key in episode_keys(store, evaluation_key):
             by_version.setdefault(evaluated, []).append(key)
     wanted = max(by_version, default=0) if version is None else version
     if wanted not in by_version and not missing_ok:
         recorded = ", ".join(map(str, by_version)) or "none"
         raise RunError(f"version {wanted} has no recorded episodes (those that do: {recorded}); use --record first")
-    return (read_document(store, key, TaskEpisodes) for key in by_version.get(wanted, ()) if key.endswith(".json"))
+    return (read_document(store, key, TaskEpisodes) for key in by_version.get(wanted, ()))
+
+
+def episode_keys(store: Store, evaluation_key: str) -> list[str]:
+    """The keys of an evaluation's `TaskEpisodes` documents."""
+    return [key for key in store.keys(_folder(evaluation_key)) if key.endswith(".json")]
 
 
 def _folder(evaluation_key: str) -> str:
