@@ -16,7 +16,7 @@ import anyio
 
 from benchmarks.chaos.checks import violations
 from benchmarks.chaos.faults import DISK_BYTES, deck
-from benchmarks.chaos.stage import Stage, staged, write_tasks
+from benchmarks.chaos.stage import DIVERGENCE_TRIGGER, Stage, staged, write_tasks
 from swe_events.config import load_config
 from swe_events.logs import silence_logs
 from swe_events.store import open_store
@@ -26,6 +26,22 @@ from tests.seaweed import BUCKET, s3_server
 from tests.tiny import make_model
 
 _ENDLESS, _LAST_STEPS = 10**6, 8
+_DIVERGING = f"""
+import os, sys
+if "trainer" in sys.orig_argv:
+    from swe_events.trainer.learner import Learner
+
+    def find_divergence(learner, settings, real=Learner.find_divergence):
+        if os.path.exists(trigger := os.environ["{DIVERGENCE_TRIGGER}"]):
+            os.unlink(trigger)
+            learner.before_update()
+            for master in learner.masters.values():
+                master.data.mul_(1e30)
+            learner.round_masters()
+        return real(learner, settings)
+
+    Learner.find_divergence = find_divergence
+"""
 _NO_DEDUPLICATION = """
 from swe_events.trainer.batching.buffer import Buffer
 Buffer.has_use_for = lambda *_: True
@@ -57,13 +73,13 @@ async def main(given: argparse.Namespace) -> bool:
     disk, dealt, started, passed = given.folder / "disk", Counter[str](), time.monotonic(), True
     model, tasks = make_model(given.folder / "model"), write_tasks(given.folder / "tasks.jsonl")
     (model / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
-    environment = {"OMP_NUM_THREADS": "1"}
-    if given.without_deduplication:
-        (given.folder / "sitecustomize.py").write_text(_NO_DEDUPLICATION)
-        environment["PYTHONPATH"] = str(given.folder)
+    (given.folder / "sitecustomize.py").write_text(_DIVERGING + _NO_DEDUPLICATION * given.without_deduplication)
+    search_path = os.pathsep.join(filter(None, [str(given.folder), os.environ.get("PYTHONPATH")]))
+    environment = {"OMP_NUM_THREADS": "1", "PYTHONPATH": search_path, DIVERGENCE_TRIGGER: str(given.folder / "diverge")}
     for number in range(given.runs):
         settings, link = [f"model.name={model}", f"tasks.file={tasks}", f"seed={given.seed + number}"], None
         count, logs = len(range(number, given.faults, given.runs)), given.folder / f"logs-{number}"
+        divergences_before = dealt["divergence"]
         with ExitStack() as services:
             if number % 2 == 0:
                 link = services.enter_context(closing(Link(services.enter_context(s3_server()))))
@@ -72,7 +88,7 @@ async def main(given: argparse.Namespace) -> bool:
             try:
                 async with staged(Stage(disk / "run", logs, settings, link, environment), _ENDLESS) as stage:
                     steps = await torment(stage, random.Random(f"{given.seed}/{number}"), count, given.only, dealt)
-                    async for violation in violations(stage, steps):
+                    async for violation in violations(stage, steps, dealt["divergence"] > divergences_before):
                         print(f"  FAILED: {violation}")
                         passed = False
             finally:

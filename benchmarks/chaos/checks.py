@@ -13,14 +13,21 @@ from swe_events.runs.locating import watch
 from swe_events.runs.status import read_status
 
 
-async def violations(stage: Stage, steps: int) -> AsyncIterator[str]:
+async def violations(stage: Stage, steps: int, has_diverged: bool) -> AsyncIterator[str]:
     async with watch(stage.folder.path, (), lambda _: None) as bus:
         status, taken = await read_status(bus), await bus.history("steps")
         produced = {each.id: each for each in await bus.history("trajectories")}
         checksums = {each.checksum for each in await bus.history("weights")}
+        repair = await anyio.run_process([*COMMAND, "store", "repair", stage.folder.path, "--json"], check=False)
         replay = await anyio.run_process([*COMMAND, "replay", stage.folder.path, "--verify", "--json"], check=False)
     ledger = status["ledger"]
     print(f"  {steps} steps, {len(checksums)} distinct versions, {status['dead_letters']} dead letters, {ledger}")
+    if repair.returncode:
+        yield f"the store cannot be repaired: {repair.stderr.decode()[-300:]}"
+    else:
+        print(f"  Rebuilt afterwards: {dict(Counter(each['kind'] for each in json.loads(repair.stdout)['repaired']))}")
+    if has_diverged and not ledger["dropped"].get("diverged"):
+        yield "a step diverged, but no batch was dropped for it"
     batches = {(step.step, tuple(step.trajectory_ids)) for step in taken}
     if sorted(step for step, _ in batches) != list(range(1, steps + 1)):
         yield "a step is missing, or has two batches"

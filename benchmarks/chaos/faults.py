@@ -1,5 +1,6 @@
 """The faults. Each returns once it has been dealt and, if it lasts a while, lifted."""
 
+import itertools
 import random
 import signal
 from collections.abc import Awaitable, Callable, Iterator
@@ -7,14 +8,18 @@ from contextlib import suppress
 from functools import partial
 
 import anyio
+import anyio.to_thread
 import psutil
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.errors import KafkaError
 
 from benchmarks.chaos.stage import ROLES, Stage
 from swe_events.bus.clients import broker_deadline, kafka_client
+from swe_events.config import load_config
 from swe_events.events.wire import TOPICS
 from swe_events.runs.locating import config_of
+from swe_events.store import MissingObject, open_retrying_store
+from swe_events.store.keys import manifest_key, numbered_keys
 
 Fault = Callable[[Stage, random.Random], Awaitable[None]]
 Raw = tuple[str, bytes | None, list[tuple[str, bytes]]]
@@ -80,12 +85,39 @@ async def send_duplicates(stage: Stage, dice: random.Random) -> None:
     await _send(stage, dice.sample(records, len(records) // 2))
 
 
+async def damage(folder: str, how: str, stage: Stage, dice: random.Random) -> None:
+    """Truncate or delete the newest object in one of the store's folders, which is what is about to be read."""
+    store = open_retrying_store(load_config(stage.folder.path))
+
+    def spoil() -> None:
+        numbered = numbered_keys(store, folder)
+        newest = [key for key, number in numbered.items() if number == max(numbered.values())]
+        # Workers and every trainer start from version 0's manifest, so only `run` itself can rebuild that.
+        if keys := sorted(set(newest) - {manifest_key(0)}):
+            key = dice.choice(keys)
+            with suppress(MissingObject):
+                if how == "deleted":
+                    store.delete(key)
+                else:
+                    store.put(key, store.get(key, 0, 40))
+
+    await anyio.to_thread.run_sync(spoil)
+
+
+async def diverge(stage: Stage, _: random.Random) -> None:
+    """Have the trainer's next new step blow its weights up."""
+    stage.divergence_trigger.touch()
+
+
 def deck(dice: random.Random, has_link: bool) -> Iterator[tuple[str, Fault]]:
     """Every fault comes up once before any comes up again."""
     faults: dict[str, Fault] = {f"kill -9 {role}": partial(kill, role) for role in ROLES}
     faults |= {f"SIGSTOP {role}": partial(freeze, role) for role in ROLES}
     faults |= {"full disk": fill_the_disk, "garbage": send_garbage, "oversized": send_oversized}
     faults |= {"duplicates": send_duplicates} | ({"store outage": cut_the_store} if has_link else {})
+    faults |= {"divergence": diverge}
+    for folder, how in itertools.product(("deltas", "snapshots", "checkpoints", "manifests"), ("truncated", "deleted")):
+        faults[f"{how} {folder}"] = partial(damage, folder, how)
     while True:
         yield from dice.sample(list(faults.items()), len(faults))
 

@@ -19,6 +19,7 @@ from tests.tiny import prompt
 
 ROLES = ("broker", "trainer", "feeder", "rollout", "controller", "engine-0", "engine-1", "second-worker")
 GROUPS, GROUP_SIZE = 2, 4
+DIVERGENCE_TRIGGER = "CHAOS_DIVERGENCE_TRIGGER"
 _PATIENCE_S = 240
 _HARNESS = json.dumps(["python", "-S", str(Path(__file__).with_name("harness.py")), "{prompt}"])
 _SETTINGS = [
@@ -27,6 +28,7 @@ _SETTINGS = [
     *("trainer.learning_rate=3e-5", "trainer.threads=1", "trainer.checkpoint_every_s=20", "trainer.buffer_batches=2"),
     *("trainer.incomplete_timeout_s=10", "trainer.straggler_wait_s=5", "weights.snapshot_every=20"),
     *("kafka.session_timeout_s=3", "kafka.task_partitions=4", "engine.probe_timeout_s=2", "engine.max_pause_s=3"),
+    "trainer.on_divergence=skip_batch",
 ]
 
 
@@ -48,6 +50,7 @@ class Stage:
         """With a `link`, the store is behind it."""
         self.folder, self.link, self._logs, self._env = RunFolder(folder), link, logs, env
         self._ports = free_ports(2)
+        self.divergence_trigger = Path(env[DIVERGENCE_TRIGGER])
         self.engine_urls = [f"http://127.0.0.1:{port}" for port in self._ports]
         self._settings = [f"--set={each}" for each in (*_SETTINGS, *settings)]
         self._others: dict[str, ChildProcess] = {}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from swe_events.store.interface import MissingObject, StoreUnavailable, checked_key
+from swe_events.store.interface import MissingObject, StoreUnavailable, checked_key, holds
 
 
 class FolderStore:
@@ -45,7 +45,7 @@ class FolderStore:
                 # Use a hard link: unlike a rename, it fails if the key's file already exists.
                 self._path(key).hardlink_to(scratch)
             except FileExistsError:
-                return self.get(key) == data
+                return holds(self, key, data)
         return True
 
     def keys(self, folder: str) -> list[str]:

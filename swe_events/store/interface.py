@@ -43,6 +43,14 @@ class Store(Protocol):
         """Remove the object, if there is one."""
 
 
+def holds(store: Store, key: str, data: bytes) -> bool:
+    """Whether the key holds exactly `data`. Its object may have been deleted a moment ago."""
+    try:
+        return store.get(key, 0, len(data) + 1) == data
+    except MissingObject:
+        return False
+
+
 def checked_key(key: str) -> str:
     """Return the key if it is valid, or raise `MissingObject`.
 

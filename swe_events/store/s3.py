@@ -18,7 +18,7 @@ from botocore.exceptions import (
 from swe_events.config.settings import StoreConfig
 from swe_events.errors import one_line
 from swe_events.retry import Retry
-from swe_events.store.interface import MissingObject, StoreUnavailable, checked_key
+from swe_events.store.interface import MissingObject, StoreUnavailable, checked_key, holds
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -81,7 +81,7 @@ class S3Store:
                 if _code(error) != "PreconditionFailed":
                     raise
                 # The key exists. Compare the contents: our own earlier try may have written it, with its reply lost.
-                return self.get(key, 0, len(data) + 1) == data
+                return holds(self, key, data)
         return True
 
     def keys(self, folder: str) -> list[str]:

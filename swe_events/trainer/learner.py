@@ -182,10 +182,13 @@ class Learner:
         plain = settings.model_copy(update={"replay_keep_sets": False, "replay_routing": False, "kl_weight": 0})
         stats = self.forward_backward(RankBatch([episode], [0.0], 1, learning=False), plain, cispo)
         # The made-up log-probs are 0, so a log-ratio is the model's own log-prob.
-        worst = float(self._ranks.gather_numbers(stats.max_log_ratio).max())
-        if worst <= _MAX_NATS:
-            return None
-        return "the logits are not finite" if math.isinf(worst) else f"a token's log-prob fell to {-worst:.3g}"
+        is_flat = len(set(stats.log_ratios)) == 1  # A norm whose sum of squares overflows gives zeros, and no NaN.
+        worst, is_flat = self._ranks.gather_numbers(stats.max_log_ratio, is_flat).max(0).tolist()
+        if math.isinf(worst):
+            return "the logits are not finite"
+        if worst > _MAX_NATS:
+            return f"a token's log-prob fell to {-worst:.3g}"
+        return "the logits no longer depend on anything" if is_flat else None
 
     def _move_gradient_to_masters(self) -> float:
         """Move the rounded weights' gradient to the masters (a straight-through estimator), and return its norm."""

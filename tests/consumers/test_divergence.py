@@ -7,7 +7,9 @@ from swe_events.rl.divergence import MAX_TRIES, action_for
 from swe_events.store import open_store
 from swe_events.trainer.learner import Learner
 from swe_events.weights.chain import latest_version
+from tests.builders import STEP_SETTINGS
 from tests.consumers.driving import deliver, failure_of, history, outcome
+from tests.learning import load_learner
 
 pytestmark = pytest.mark.anyio
 
@@ -42,6 +44,15 @@ async def test_trainer_goes_back_a_step_by_itself(configure, monkeypatch, action
     else:
         assert (third.groups, updates[-1].learning_rate, ledger["dropped"]) == ([4, 5], 1e-2 / 4, {})
     assert ledger["trained"] == 16 and ledger["produced"] == 16 + ledger["waiting"] + sum(ledger["dropped"].values())
+
+
+@pytest.mark.parametrize("factor", [1, 1e4, 1e10, 1e20, 1e30, float("inf")])
+def test_weights_that_have_blown_up_are_found_even_where_overflow_gives_zeros(tiny_model, factor):
+    learner = load_learner(tiny_model)
+    for master in learner.masters.values():
+        master.data.mul_(factor)
+    learner.round_masters()
+    assert (learner.find_divergence(STEP_SETTINGS) is None) == (factor == 1)
 
 
 def test_trainer_stops_trying_at_a_step_that_always_diverges(configure):

@@ -17,5 +17,5 @@ def chaos(folder, *options):
 
 
 def test_run_that_meets_every_fault_once_finishes_and_replays(tmp_path):
-    result = chaos(tmp_path, "--faults=21")
-    assert result.returncode == 0 and "21 faults in" in result.stdout, result.stdout
+    result = chaos(tmp_path, "--faults=30")
+    assert result.returncode == 0 and "30 faults in" in result.stdout, result.stdout

@@ -38,6 +38,18 @@ def test_one_of_racing_writers_wins_and_may_repeat_itself(store):
     assert store.put_if_absent("race", store.get("race"))
 
 
+def test_write_that_loses_to_an_object_which_is_then_deleted_has_lost(store, monkeypatch):
+    real = type(store).get
+
+    def deleted_first(self, key, *range_):
+        self.delete(key)
+        return real(self, key, *range_)
+
+    store.put("race", b"theirs")
+    monkeypatch.setattr(type(store), "get", deleted_first)
+    assert not store.put_if_absent("race", b"ours")
+
+
 @pytest.mark.parametrize("key", ["../outside", "/absolute", "a/../../b", "", "a//b", "a\n"])
 def test_key_cannot_leave_the_store(store, key):
     with pytest.raises(MissingObject, match="not a valid store key"):

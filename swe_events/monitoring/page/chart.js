@@ -48,7 +48,7 @@ export class Chart {
       scales: { x: { time: false, range: () => [0, this.#lastStep] }, y: this.#yScale() },
       axes: [
         { ...axis, size: 20, gap: 2, grid: { show: false }, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(number) },
-        { ...axis, size: 52, gap: 2, space: 24, values: (_, ticks) => ticks.map((tick) => (tick === null ? "" : this.format(tick))) },
+        { ...axis, grid: { ...axis.grid, show: !this.isLog }, size: 56, gap: 6, space: 24, values: (_, ticks) => ticks.map((tick) => (tick === null ? "" : this.format(tick))) },
       ],
       series: [{}, ...this.#lines.map((_, index) => ({ stroke: lineColour(index), width: 1.5, spanGaps: true }))],
       hooks: { draw: [(plot) => this.#drawIntervals(plot)], setCursor: [() => this.#read()] },

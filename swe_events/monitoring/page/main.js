@@ -24,8 +24,9 @@ async function poll() {
 
 async function show({ run, problems, curves }) {
   const isHalted = ["blocked", "stopped"].includes(run?.diagnosis.state);
-  const messages = [...problems, isHalted && run.diagnosis.reason, ...(run?.alerts ?? []).map((alert) => alert.message)];
-  update(byId("notices"), [...new Set(messages.filter(Boolean))].map(notice));
+  const alerts = (run?.alerts ?? []).filter((alert) => !(isHalted && alert.kind === "stalled_trainer"));
+  const messages = [...problems, isHalted && run.diagnosis.reason, ...alerts.map((alert) => alert.message)];
+  update(byId("notices"), messages.filter(Boolean).map(notice));
   if (!run) return;
   if (known.runId && known.runId !== run.run_id) reset();
   Object.assign(known, { runId: run.run_id, isFinished: run.diagnosis.state === "finished" });
