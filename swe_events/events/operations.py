@@ -58,6 +58,11 @@ class Incident(Event):
     """`started`, `restarted`, `stopped`, `failed`, `diverged`, `damaged`, `repaired`, `config`, `tasks` or `scaled`."""
     detail: str = ""
 
+    @property
+    def is_about_unreadable_weights(self) -> bool:
+        """Whether a controller says that it cannot build the newest version from the store."""
+        return (self.service, self.kind) == ("controller", "damaged")
+
 
 class Workload(Part):
     """What a rollout worker's episodes have been doing. Counts are means over the time since its last heartbeat."""

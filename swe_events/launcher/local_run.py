@@ -28,7 +28,7 @@ from swe_events.launcher.incidents import incident_log
 from swe_events.launcher.origin import Origin
 from swe_events.launcher.preparation import needs_tasks, prepare
 from swe_events.launcher.references import require_a_passing_reference
-from swe_events.launcher.resuming import model_for_resume
+from swe_events.launcher.resuming import model_for_resume, repair_once_the_trainer_is_done
 from swe_events.launcher.stalls import StallReporter
 from swe_events.launcher.supervisor import Supervisor, live_config, supervise
 from swe_events.models.auto_classes import check_trust
@@ -137,6 +137,9 @@ async def _train_and_watch(
     stalls = StallReporter(bus, training_settings(config), say)
     async with anyio.create_task_group() as background:
         background.start_soon(stalls.keep_reporting)
+        background.start_soon(
+            repair_once_the_trainer_is_done, bus, folder, lambda: services.has_finished("trainer"), say
+        )
         summary = await _train(config, folder, model, tasks, bus, services, stalls, say)
         background.cancel_scope.cancel()
     if config.monitor.with_run and summary["after"]:

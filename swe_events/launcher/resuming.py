@@ -1,6 +1,7 @@
-"""What a resumed run needs before its services start: a sound first version, and a model to start its engines on."""
+"""What `run` does for a run that has begun: find a model to start its engines on, and repair what no service can."""
 
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import anyio
 import anyio.to_thread
 import huggingface_hub
 
+from swe_events.bus import Bus
 from swe_events.config import Config
-from swe_events.errors import RunError, one_line
+from swe_events.errors import RunError, one_line, printable
+from swe_events.events import Incident
 from swe_events.launcher.launches import COMMAND
 from swe_events.models.hub import weight_files
 from swe_events.runs.downloads import Say
@@ -29,13 +32,30 @@ async def model_for_resume(config: Config, store: Store, folder: RunFolder, say:
     except RunError as error:
         if not is_damage(error):
             raise
-        say(f"The store is damaged ({one_line(error)}); repairing it from the log")
+        await _repair(folder, one_line(error), say)
+    return await anyio.to_thread.run_sync(_model_folder, config, store, folder, abandon_on_cancel=True)
+
+
+async def repair_once_the_trainer_is_done(bus: Bus, folder: RunFolder, is_done: Callable[[], bool], say: Say) -> None:
+    """Run until cancelled. A trainer gets the engines past damage only while it runs, so afterwards this does."""
+    while not is_done():
+        await anyio.sleep(1)
+    while True:
+        async with bus.read("incidents", from_end=True) as reader:
+            async for record in reader.follow():
+                if isinstance(record.event, Incident) and record.event.is_about_unreadable_weights:
+                    await _repair(folder, record.event.detail, say)
+                    break
+
+
+async def _repair(folder: RunFolder, problem: str, say: Say) -> None:
+    """Run `swe-events store repair`, in a process of its own, which gives the model's memory back."""
+    say(f"The store is damaged ({printable(problem)}); repairing it from the log")
     command = [*COMMAND, "store", "repair", str(folder.path)]
     repair = await anyio.run_process(command, check=False, stdin=subprocess.DEVNULL)
     if repair.returncode:
         raise RunError(repair.stderr.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("error: "))
     say(repair.stdout.decode(errors="replace").strip())
-    return await anyio.to_thread.run_sync(_model_folder, config, store, folder, abandon_on_cancel=True)
 
 
 def _model_folder(config: Config, store: Store, folder: RunFolder) -> Path:

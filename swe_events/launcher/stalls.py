@@ -30,7 +30,8 @@ class StallReporter:
         self._is_evaluating = False
         self._bus = bus
         self._say = say
-        self._timeline = Timeline(settings)
+        self._settings = settings
+        self._timeline = Timeline()
         self._started_at = self._expected_since = time.time()
         self._said: tuple[str, str | None] | None = None
         self._said_at = 0.0
@@ -68,6 +69,7 @@ class StallReporter:
                 self._say(printable(event.detail))
 
     async def _diagnose(self) -> Diagnosis:
+        self._timeline.settings = self._settings  # The log has the last start's until the trainer has loaded.
         with anyio.move_on_after(_BROKER_S), suppress(RunError, KafkaError):
             return diagnose(self._timeline, await tasks_lag(self._bus), time.time())
         return Diagnosis("blocked", "broker", f"Kafka at {self._bus.kafka.bootstrap_servers} does not answer.")

@@ -50,8 +50,11 @@ class Supervisor:
 
     async def wait_for_exit(self, name: str) -> None:
         """Wait until a service exits with code 0, through any restarts."""
-        while self._services[name].exit_code != 0:
+        while not self.has_finished(name):
             await anyio.sleep(0.1)
+
+    def has_finished(self, name: str) -> bool:
+        return name in self._services and self._services[name].exit_code == 0
 
     def note_progress(self) -> None:
         """Reset each child's restart count after a training step, so the restart limit applies only between steps."""

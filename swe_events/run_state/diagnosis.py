@@ -36,7 +36,9 @@ class Diagnosis:
 def diagnose(timeline: Timeline, tasks_lag: int, now: float) -> Diagnosis:
     """`tasks_lag` is the workers' consumer lag on the `tasks` topic."""
     if timeline.is_finished:
-        return Diagnosis("finished", None, "The run has finished.")
+        # `run` still waits for the engines to get the last version, in order to evaluate it.
+        fault = _undelivered_version(timeline) if timeline.alive(now, "controller") else None
+        return Diagnosis("blocked", *fault) if fault else Diagnosis("finished", None, "The run has finished.")
     if timeline.divergence and not timeline.alive(now, "trainer"):
         state: Literal["blocked", "stopped"] = "blocked" if timeline.alive(now) else "stopped"
         return Diagnosis(state, "trainer", f"Training {timeline.divergence.describe()}.")
@@ -44,7 +46,7 @@ def diagnose(timeline: Timeline, tasks_lag: int, now: float) -> Diagnosis:
         last = timeline.incidents[-1] if timeline.incidents else None
         cause = f"{last.detail.rstrip('.')}. " if last and last.kind == "failed" else ""
         return Diagnosis("stopped", None, f"The run is stopped. {cause}{_RESUME}")
-    if fault := _silent_service(timeline, tasks_lag, now) or _undelivered_version(timeline, now):
+    if fault := _silent_service(timeline, now) or _undelivered_version(timeline):
         return Diagnosis("blocked", *fault)
     gap_s = timeline.usual_gap_s()
     if gap_s and timeline.quiet_s(now) < max(_OVERDUE_S, _OVERDUE_GAPS * gap_s):
@@ -59,7 +61,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
 
 
-def _silent_service(timeline: Timeline, tasks_lag: int, now: float) -> tuple[str, str] | None:
+def _silent_service(timeline: Timeline, now: float) -> tuple[str, str] | None:
     """A service that has sent heartbeats, and of which no process does now.
 
     `run` stops the feeder while it evaluates, so a feeder that left in good order is no fault.
@@ -77,7 +79,7 @@ def _silent_service(timeline: Timeline, tasks_lag: int, now: float) -> tuple[str
     return None
 
 
-def _undelivered_version(timeline: Timeline, now: float) -> tuple[str, str] | None:
+def _undelivered_version(timeline: Timeline) -> tuple[str, str] | None:
     """Why no engine serves the newest version, if an error keeps them from it."""
     newest = timeline.newest
     engines = timeline.engine_registry.engines()
@@ -85,7 +87,7 @@ def _undelivered_version(timeline: Timeline, now: float) -> tuple[str, str] | No
         return None
     served_at = max(timeline.first_served.values(), default=0)
     for incident in reversed(timeline.incidents):
-        if (incident.kind, incident.service) == ("damaged", "controller") and incident.time.timestamp() > served_at:
+        if incident.is_about_unreadable_weights and incident.time.timestamp() > served_at:
             return "store", f"No engine can get version {newest.version}: {incident.detail.rstrip('.')}."
     if engines and all(engine.error for engine in engines):
         return "engines", f"No engine is current: {str(engines[0].error).rstrip('.')}."

@@ -26,10 +26,7 @@ async def keep_newest_version_readable(bus: Bus, trainer: TrainerRank, ranks_are
     async with bus.read("incidents", from_end=True) as reader:
         while True:
             events = [record.event for record in await reader.poll(_CHECK_EVERY_S)]
-            has_complaint = any(
-                isinstance(event, Incident) and (event.service, event.kind) == ("controller", "damaged")
-                for event in events
-            )
+            has_complaint = any(isinstance(event, Incident) and event.is_about_unreadable_weights for event in events)
             is_wanted = is_wanted or (has_complaint and time.monotonic() - stored_at > _SETTLE_S)
             if not (is_wanted or await anyio.to_thread.run_sync(trainer.has_lost_newest_manifest)):
                 continue

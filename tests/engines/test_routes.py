@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from swe_events.engines.client import connect_engines
 from swe_events.engines.generation import GenerationRequest
 from tests.builders import SAMPLING
 from tests.harness import served_engine
@@ -192,3 +193,15 @@ async def test_request_waits_out_a_pause(engine):
     with anyio.move_on_after(0.5) as waiting:
         await generate(http, {"max_new_tokens": 1})
     assert waiting.cancelled_caught and await client.version() == 0
+
+
+async def test_with_an_engine_key_only_its_holders_sample(make_config, tiny_model, monkeypatch):
+    monkeypatch.setenv("SWE_EVENTS_ENGINE_KEY", "engine-key")
+    async with served_engine(make_config(), tiny_model) as (client, http):
+        body = {"input_ids": [3, 5], "sampling_params": {"max_new_tokens": 1}}
+        for key, status in (("wrong", 401), ("engine-key", 200)):
+            reply = await http.post("/generate", json=body, headers={"authorization": f"Bearer {key}"})
+            assert reply.status_code == status
+        assert (await http.post("/pause_generation", headers={"authorization": "Bearer engine-key"})).status_code == 401
+        async with connect_engines([client.url], 10, admin=False) as [worker]:
+            assert await worker.version() == await client.version() == 0

@@ -4,7 +4,7 @@ kind: ScaledObject
 metadata:
   name: workers
 spec:
-  # Workers of all clusters share one group, so together they must not outnumber kafka.task_partitions.
+  # Workers of all clusters share one group, and KEDA starts no more than there are partitions.
   maxReplicaCount: 6
   triggers:
     - type: kafka

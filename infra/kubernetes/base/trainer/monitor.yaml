@@ -29,7 +29,7 @@ spec:
   selector: {app.kubernetes.io/name: monitor}
   ports: [{name: http, port: 8600, targetPort: http}]
 ---
-# The monitor has no login, and shows tasks and answers.
+# The monitor shows tasks and answers, and its token travels over plain HTTP.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
