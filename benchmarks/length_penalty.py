@@ -37,6 +37,7 @@ ARMS = {
     "None": [],
     "Alternating": ["length_penalty.mode=alternating"],
     "Constant": ["length_penalty.mode=constant"],
+    "Alternating, default budgets": ["length_penalty.mode=alternating", "length_penalty.min_pass_rate=0.5"],
     "Constant, default budgets": ["length_penalty.mode=constant", "length_penalty.min_pass_rate=0.5"],
 }
 

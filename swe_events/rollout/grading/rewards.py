@@ -106,8 +106,11 @@ async def grade_workspace(
         return "", Score.zero(str(error))
     patch = await anyio.to_thread.run_sync(to_patch, changes, workspace.snapshot.folder)
     tested = None
-    if workspace.config.tasks.of_set(task.task_set).runs_tests:
+    tasks = workspace.config.tasks.of_set(task.task_set)
+    if tasks.runs_tests:
         tested = await grade_changes(workspace, changes, reported_commands, shared)
+        if not tasks.reward:
+            return patch, tested
     elif violation := await find_violation(workspace, changes, reported_commands):
         return patch, Score.of(violation)
     episode = episode or EpisodeRecord.of_answer(task, patch, cut_off=False)
