@@ -31,10 +31,10 @@ def alerts_of(
     timeline: Timeline, clusters: list[Cluster], diagnosis: Diagnosis, limits: MonitorConfig, now: float
 ) -> Iterator[Alert]:
     """Yield the alerts that are active at `now`. A finished run gets no stall or lag alerts."""
-    if (entropy := _trend(timeline, "entropy")) and (reward := _trend(timeline, "mean_sampled_reward")):
+    if entropy := _trend(timeline, "entropy"):
         earlier, recent = entropy
         # A policy that learns grows more certain too, so only a fall that buys no reward is a sign of collapse.
-        if recent < (1 - limits.entropy_fall) * earlier and reward[1] <= reward[0]:
+        if recent < (1 - limits.entropy_fall) * earlier and not _reward_has_risen(timeline):
             yield Alert("falling_entropy", f"Entropy fell from {earlier:.3g} to {recent:.3g}, and reward did not rise.")
     if mismatch := _trend(timeline, "kl_mismatch"):
         earlier, recent = mismatch
@@ -51,6 +51,13 @@ def alerts_of(
         if cluster.behind_s > limits.lag_s:
             lacking = "served no version" if cluster.version is None else f"lacked version {cluster.version + 1}"
             yield Alert("lagging_cluster", f"Cluster {cluster.name} has {lacking} for {duration(cluster.behind_s)}.")
+
+
+def _reward_has_risen(timeline: Timeline) -> bool:
+    """Whether the recent steps beat the first of the earlier ones. Against all of those, noise would hide a rise."""
+    steps = timeline.last_steps(_EARLIER_STEPS + RECENT_STEPS).values()
+    rewards = [step.metrics.mean_sampled_reward for step in steps]
+    return statistics.median(rewards[-RECENT_STEPS:]) > statistics.median(rewards[:RECENT_STEPS])
 
 
 def _trend(timeline: Timeline, metric: str) -> tuple[float, float] | None:

@@ -81,6 +81,23 @@ def test_falling_entropy_alerts_until_it_has_settled():
     assert run.train(20, entropy=0.4).alerts() == {}
 
 
+def test_quick_start_raises_no_alert_at_any_step():
+    """The figures are those of a real quick start, in thousandths."""
+    rewards = """
+    234 62 156 328 125 344 203 422 344 438 406 516 406 625 391 375 516 281 734 578 672 828 672 734 703 641 719 781
+    484 594 781 844 578 469 906 875 875 469 703 812 578 703 875 812 859 953 781 953 984 953 969 766 797 969 875
+    969 984 719 1000 1000
+    """
+    entropies = """
+    739 831 815 675 729 621 664 558 467 577 589 590 479 359 484 431 449 575 206 325 218 130 156 160 199 141 191
+    115 214 163 122 56 195 276 62 81 70 288 198 73 180 141 82 57 52 27 110 51 36 35 75 131 71 31 41 30 15 109 18
+    77
+    """
+    run = Watched()
+    for reward, entropy in zip(rewards.split(), entropies.split(), strict=True):
+        assert run.train(1, reward=int(reward) / 1000, entropy=int(entropy) / 1000).alerts() == {}
+
+
 @pytest.mark.parametrize(
     ("before", "after", "alerts"), [(1e-4, 0.02, 1), (1e-4, None, 1), (1e-9, 1e-3, 0), (0.01, 0.05, 0)]
 )

@@ -88,13 +88,14 @@ async def open_grader(config: Config) -> AsyncIterator[Grader]:
 
 async def grade_workspace(
     workspace: Workspace,
-    grader: Grader,
+    grader: Grader | None,
     reported_commands: Sequence[str] = (),
     shared: SharedScores | None = None,
     episode: EpisodeRecord | None = None,
 ) -> tuple[str, Score]:
     """Grade a workspace's changes. Returns them as a diff, and their score. A user's reward function gets the diff.
 
+    Only that function needs the `grader`.
     The workspace is the episode's sandboxed copy of the task's files. `reported_commands` are the shell commands in the
     model's tool calls. They are checked for cheating too, since the workspace does not record the commands that an
     external agent program runs. `shared` caches test scores, so that identical changes are tested once.
@@ -113,5 +114,6 @@ async def grade_workspace(
             return patch, tested
     elif violation := await find_violation(workspace, changes, reported_commands):
         return patch, Score.of(violation)
+    assert grader
     episode = episode or EpisodeRecord.of_answer(task, patch, cut_off=False)
     return patch, await grader.add_own_reward(task, patch, episode, tested)
