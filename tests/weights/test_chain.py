@@ -110,7 +110,7 @@ def test_clean_up_keeps_what_rebuilds_the_needed_version(store, versions, tmp_pa
     for version in range(3, 8):
         assert same_bits(write_version(store, version, tmp_path / str(version)), versions.weights[version])
     assert [(link.manifest.version, link.as_snapshot) for link in path_to(store, 4, 1)] == [(3, True), (4, False)]
-    with pytest.raises(RunError, match=r"version 2 is older than store\.replay_horizon_steps"):
+    with pytest.raises(RunError, match=r"version 2 needs is gone: .* older than store\.replay_horizon_steps"):
         write_version(store, 2, tmp_path / "gone")
 
 
