@@ -64,7 +64,7 @@ async def test_every_dashboard_query_has_data_and_every_alert_can_fire(make_kafk
         story = Story(bus.run_id, now=time.time() - 1000)
         await bus.publish(*story.start(), story.status(0, 'we"st\n\\'))
         await publish_steps(bus, story, 10)
-        await publish_steps(bus, story, 3, entropy=0.1, kl_mismatch=0.5, reward=0.875)
+        await publish_steps(bus, story, 3, entropy=0.1, kl_mismatch=0.5, reward=0.375)
         record_evaluation(bus.store, 13, 0.75)
         http, monitor = start_monitor(config)
         await overview_once(http, lambda seen: seen["run"]["ledger"] and "held_out" in str(seen["curves"]))
@@ -92,7 +92,7 @@ async def test_every_dashboard_query_has_data_and_every_alert_can_fire(make_kafk
             }
             assert name == config.name and [key for key, values in answers.items() if not values] == []
             shown = [answers[title, "A"] for title in ("Step", "Reward", "Held-out pass rate", "Delta size")]
-            assert shown == [["13"], ["0.875"], ["0.75"], ["1013"]]
+            assert shown == [["13"], ["0.375"], ["0.75"], ["1013"]]
 
             kinds = ("EntropyFalling", "MismatchRising", "TrainerStalled", "ClusterLagging")
             await eventually(lambda: firing() == {f"SweEvents{kind}" for kind in kinds})
