@@ -1,5 +1,6 @@
 """Creating a run's topics so that the broker never deletes any of the log."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -9,7 +10,9 @@ from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import (
     ClusterAuthorizationFailedError,
+    KafkaConnectionError,
     KafkaError,
+    NodeNotReadyError,
     NoError,
     TopicAlreadyExistsError,
     TopicAuthorizationFailedError,
@@ -21,6 +24,7 @@ from swe_events.bus.clients import broker_deadline, kafka_client
 from swe_events.config.settings import KafkaConfig
 from swe_events.errors import RunError
 from swe_events.events.wire import TOPICS
+from swe_events.retry import Result, Retry
 
 log = structlog.get_logger(__name__)
 
@@ -34,16 +38,29 @@ LATER_TOPICS = ("turns", "heartbeats", "incidents")
 
 async def ensure_topics(kafka: KafkaConfig, run_name: str) -> None:
     """Create any of the run's topics that are missing, and check that all of them keep their records for ever."""
-    async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
-        with broker_deadline(kafka):
-            cluster = await admin.describe_cluster()
-            wanted = wanted_topics(kafka, run_name, len(cluster["brokers"]))
-            known = await existing_topics(admin)
-            # Ask only for the missing ones: a broker checks the right to create before it looks at what exists.
-            if missing := [topic for topic in wanted if topic.name not in known]:
-                await create_topics(admin, missing)
-            while not await _retention_is_confirmed(admin, [topic.name for topic in wanted]):
-                await anyio.sleep(0.1)
+
+    async def ensure(admin: Any) -> None:
+        cluster = await admin.describe_cluster()
+        wanted = wanted_topics(kafka, run_name, len(cluster["brokers"]))
+        known = await existing_topics(admin)
+        # Ask only for the missing ones: a broker checks the right to create before it looks at what exists.
+        if missing := [topic for topic in wanted if topic.name not in known]:
+            await create_topics(admin, missing)
+        while not await _retention_is_confirmed(admin, [topic.name for topic in wanted]):
+            await anyio.sleep(0.1)
+
+    await _as_admin(kafka, ensure)
+
+
+async def _as_admin(kafka: KafkaConfig, ask: Callable[[Any], Awaitable[Result]]) -> Result:
+    """Call `ask` with an admin client, and again with a new one if the broker restarts meanwhile."""
+
+    async def attempt() -> Result:
+        async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
+            return await ask(admin)
+
+    with broker_deadline(kafka):
+        return await Retry((KafkaConnectionError, NodeNotReadyError)).call_async(attempt)
 
 
 def replication_factor_for(brokers: int, kafka: KafkaConfig) -> int:
@@ -97,9 +114,7 @@ async def existing_topics(admin: Any) -> dict[str, list[Any]]:
 
 async def partitions_of(kafka: KafkaConfig, topics: list[str]) -> list[Any]:
     """Every partition of these topics. Raises `RunError` if a topic does not exist."""
-    async with kafka_client(AIOKafkaAdminClient, kafka) as admin:
-        with broker_deadline(kafka):
-            known = await existing_topics(admin)
+    known = await _as_admin(kafka, existing_topics)
     for topic in topics:
         if not known.get(topic) and topic.rpartition(".")[2] not in LATER_TOPICS:
             raise RunError(f"Kafka at {kafka.bootstrap_servers} has no topic {topic}; is this the run's broker?")

@@ -1,13 +1,14 @@
 """Putting what `run` does and sees on record, without ever holding it up or making it fail."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import anyio
+from aiokafka.errors import KafkaError
 
 from swe_events.bus import join_run
 from swe_events.config import Config
-from swe_events.errors import Outage, one_line, root_cause
+from swe_events.errors import RunError, one_line, root_cause
 from swe_events.events import Incident
 
 Record = Callable[[str, str, str], None]
@@ -27,10 +28,12 @@ async def incident_log(config: Config, run_id: str) -> AsyncIterator[Record]:
     async def deliver() -> None:
         # Incidents are rare and often concern the broker, so each delivery has a new connection.
         if sending := list(queued):
-            with suppress(Outage, OSError):
+            try:
                 async with join_run(config, "run") as bus:
                     await bus.publish(*sending)
                     del queued[: len(sending)]
+            except* (RunError, KafkaError, OSError):
+                pass  # They stay queued for the next try.
 
     async def keep_delivering() -> None:
         while True:
