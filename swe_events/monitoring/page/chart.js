@@ -44,7 +44,8 @@ export class Chart {
     const options = {
       ...this.#size(),
       legend: { show: false },
-      cursor: { y: false, drag: { x: false } },
+      // uPlot would swallow a click during which the pointer moved by a pixel.
+      cursor: { y: false, drag: { x: false, click: () => {} } },
       scales: { x: { time: false, range: () => [0, this.#lastStep] }, y: this.#yScale() },
       axes: [
         { ...axis, size: 20, gap: 2, grid: { show: false }, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(number) },
