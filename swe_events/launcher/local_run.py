@@ -135,13 +135,15 @@ async def _train_and_watch(
         services.start(launches.monitor(folder, port, token))
         say(f"Dashboard at {page_url(config.monitor.host, port, token)}")
     stalls = StallReporter(bus, training_settings(config), say)
+    repairing = anyio.Lock()
     async with anyio.create_task_group() as background:
         background.start_soon(stalls.keep_reporting)
         background.start_soon(
-            repair_once_the_trainer_is_done, bus, folder, lambda: services.has_finished("trainer"), say
+            repair_once_the_trainer_is_done, bus, folder, lambda: services.has_finished("trainer"), repairing, say
         )
         summary = await _train(config, folder, model, tasks, bus, services, stalls, say)
-        background.cancel_scope.cancel()
+        async with repairing:
+            background.cancel_scope.cancel()
     if config.monitor.with_run and summary["after"]:
         await anyio.sleep(_LAST_LOOK_S)
     return summary

@@ -36,15 +36,21 @@ async def model_for_resume(config: Config, store: Store, folder: RunFolder, say:
     return await anyio.to_thread.run_sync(_model_folder, config, store, folder, abandon_on_cancel=True)
 
 
-async def repair_once_the_trainer_is_done(bus: Bus, folder: RunFolder, is_done: Callable[[], bool], say: Say) -> None:
-    """Run until cancelled. A trainer gets the engines past damage only while it runs, so afterwards this does."""
+async def repair_once_the_trainer_is_done(
+    bus: Bus, folder: RunFolder, is_done: Callable[[], bool], repairing: anyio.Lock, say: Say
+) -> None:
+    """Run until cancelled. A trainer gets the engines past damage only while it runs, so afterwards this does.
+
+    It holds `repairing` during a repair, which may go on after the engines have what they need.
+    """
     while not is_done():
         await anyio.sleep(1)
     while True:
         async with bus.read("incidents", from_end=True) as reader:
             async for record in reader.follow():
                 if isinstance(record.event, Incident) and record.event.is_about_unreadable_weights:
-                    await _repair(folder, record.event.detail, say)
+                    async with repairing:
+                        await _repair(folder, record.event.detail, say)
                     break
 
 

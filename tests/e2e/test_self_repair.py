@@ -33,9 +33,8 @@ def test_run_names_each_fault_and_recovers(tmp_path, tiny_run, tiny_model, tiny_
     cli(*command, "--steps=4")
 
     min(folder.glob("store/deltas/00000003/*")).unlink()
-    assert (
-        "Rebuilt the delta of version 3" in cli("run", "--dir", folder).stdout
-    )  # No step is left, so no trainer helps.
+    # No step is left, so no trainer helps.
+    assert "Rebuilt the delta of version 3" in cli("run", "--dir", folder).stdout
 
     for pattern in ("deltas/00000002/*", "checkpoints/*/" + "?" * 32):
         min((folder / "store").glob(pattern)).write_bytes(b"torn")
