@@ -122,7 +122,11 @@ def test_run_replays_and_forks_without_being_written_to(folder, address, tmp_pat
     def stored():
         return {path: path.stat().st_mtime_ns for path in (folder / "store").rglob("*")}
 
-    before, status = stored(), cli("status", folder, "--json").stdout
+    def logged():
+        """Without the diagnosis, which changes as the heartbeats of an earlier test's services grow old."""
+        return json.loads(cli("status", folder, "--json").stdout) | {"diagnosis": None}
+
+    before = stored(), logged()
     assert f"All {STEPS} versions match" in cli("replay", folder, "--verify").stdout
     fork = ["run", "--from", f"{folder}@3", "--dir", tmp_path, "--steps", 5, "--set=eval.samples=0", "--set=seed=1"]
     assert "Resuming after step 3" in cli(*fork).stdout
@@ -134,4 +138,4 @@ def test_run_replays_and_forks_without_being_written_to(folder, address, tmp_pat
     ledger = json.loads(cli("status", tmp_path, "--json").stdout)["ledger"]
     assert ledger == {"produced": 160, "trained": 160, "dropped": {}, "waiting": 0}
     assert "holds another run" in cli("run", "--from", f"{folder}@4", "--dir", tmp_path, check=False).stderr
-    assert (stored(), cli("status", folder, "--json").stdout) == (before, status)
+    assert (stored(), logged()) == before
