@@ -197,7 +197,7 @@ async def _check_key(server: str, url: str, http: httpx.AsyncClient, check: Chec
 
     `server` is "engine URL" or "node URL". The requests carry invalid JSON, so even an accepted one changes nothing.
     """
-    unkeyed = await http.post(url, content=b"{")
+    unkeyed = await http.post(url, content=b"{", auth=httpx.Auth())  # Without the engine key that `http` may add.
     if unkeyed.status_code == 403:
         check.fail(f"{server} has no admin key, and refuses all updates", "start it with SGLANG_ADMIN_API_KEY set")
     elif unkeyed.status_code in (400, 422):

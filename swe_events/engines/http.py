@@ -49,7 +49,7 @@ def cluster_client(
     def authorise(request: httpx.Request) -> httpx.Request:
         key = engine_key if engine_key and request.url.path in _ORDINARY_ROUTES else main_key
         if key:
-            request.headers["authorization"] = f"Bearer {key}"
+            request.headers.setdefault("authorization", f"Bearer {key}")
         return request
 
     return httpx.AsyncClient(
