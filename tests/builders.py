@@ -16,6 +16,8 @@ from swe_events.events import (
     Trajectory,
 )
 from swe_events.events.task import Task
+from swe_events.run_state.eval_episodes import TaskEpisodes, write_episodes
+from swe_events.run_state.evaluations import Evaluation
 
 SAMPLING = Sampling(temperature=1, top_p=0.9, top_k=8, max_new_tokens=4, seed=0)
 STEP_SETTINGS = StepSettings(learning_rate=1e-3, weight_decay=0, max_grad_norm=1, max_ratio=2, micro_batch_tokens=512)
@@ -58,6 +60,17 @@ def episode_events(
 def group_events(group, rewards=(1.0, 0.0), **options):
     episodes = (episode_events(group, n, size=len(rewards), reward=each, **options) for n, each in enumerate(rewards))
     return [event for events in episodes for event in events]
+
+
+def record_evaluation(store, version):
+    """Store an evaluation of one held-out task, whose two episodes pass and fail. Returns that task's document."""
+    key = f"evals/{version:08d}-{0:016d}.json"
+    episodes = group_events(0, run_id="eval")[1::2]
+    task = TaskEpisodes(version=version, task_id="kept", split="held_out", prompt="Say.", episodes=episodes)
+    write_episodes(store, key, [task])
+    rates = {"tasks": 1, "pass_rate": 0, "low": 0, "high": 0.793, "greedy_pass_rate": 1, "ungraded": 0}
+    store.put(key, Evaluation(**rates, version=version, samples=1, unseen=None).to_bytes())
+    return task
 
 
 def assignment(group, run_id="run", task=None, size=2, sampling=SAMPLING):

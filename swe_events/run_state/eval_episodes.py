@@ -47,5 +47,13 @@ def episode_keys(store: Store, evaluation_key: str) -> list[str]:
     return [key for key in store.keys(_folder(evaluation_key)) if key.endswith(".json")]
 
 
+def evaluation_keys(store: Store, last_version: int) -> Iterator[str]:
+    """The keys of all that is stored of the evaluations up to a version. Each one's result follows its episodes."""
+    for evaluation_key, version in numbered_keys(store, EVALUATIONS).items():
+        if version <= last_version:
+            yield from episode_keys(store, evaluation_key)
+            yield evaluation_key
+
+
 def _folder(evaluation_key: str) -> str:
     return "eval-episodes" + evaluation_key.removeprefix(EVALUATIONS).removesuffix(".json")

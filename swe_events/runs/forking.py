@@ -14,11 +14,11 @@ from swe_events.bus import Bus
 from swe_events.errors import RunError
 from swe_events.events import BatchChosen, Dropped, Event, TrainerStarted, VersionPublished
 from swe_events.events.attachments import Attachment
-from swe_events.run_state.evaluations import EVALUATIONS
+from swe_events.run_state.eval_episodes import evaluation_keys
 from swe_events.runs.checkpoint_index import checkpoint_key, newest_checkpoint
 from swe_events.runs.history import History, earliest_state
 from swe_events.store import MissingObject, Store
-from swe_events.store.keys import manifest_key, numbered_keys
+from swe_events.store.keys import manifest_key
 from swe_events.weights.chain import ChainHop, fetch_from, read_manifest
 from swe_events.weights.manifest import Blob, Manifest
 
@@ -116,9 +116,8 @@ def _copy_store(origin: Store, step: int, version: int, fork: Store, run_id: str
             copy(part)
         # Clear the origin's Kafka offsets, so that the fork's trainer reads the fork's topics from the start.
         fork.put(checkpoint_key(checkpoint.step), checkpoint.model_copy(update={"positions": []}).to_bytes())
-    for key, evaluated_version in numbered_keys(origin, EVALUATIONS).items():
-        if evaluated_version <= version:
-            fork.put(key, origin.get(key))
+    for key in evaluation_keys(origin, version):
+        fork.put(key, origin.get(key))
     manifests: list[Manifest] = []
     for number in range(version + 1):
         manifest = read_manifest(origin, number)

@@ -25,6 +25,7 @@ PAYLOAD_KEY = re.compile(r"payloads/[0-9a-f]{32}")
 MODEL_FILE = re.compile(r"\w[\w.-]{0,199}\.(json|safetensors|txt|jinja|model)", re.ASCII)
 FILE = re.compile(
     rf"store/(run\.json|{PAYLOAD_KEY.pattern}|files/[0-9a-f]{{32}}|(manifests|evals)/\d{{8}}(-[0-9a-f]{{16}})?\.json"
+    r"|eval-episodes/\d{8}(-[0-9a-f]{16})?/\d{8}\.json"
     rf"|(snapshots|deltas|checkpoints)/\d{{8}}/([0-9a-f]{{32}}|checkpoint\.json))|model/{MODEL_FILE.pattern}",
     re.ASCII,
 )

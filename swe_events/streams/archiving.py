@@ -20,11 +20,11 @@ from swe_events.config import Config
 from swe_events.errors import RunError
 from swe_events.events import BatchChosen, Event, Step, VersionPublished
 from swe_events.files import atomic_write
-from swe_events.run_state.evaluations import EVALUATIONS
+from swe_events.run_state.eval_episodes import evaluation_keys
 from swe_events.runs.checkpoint_index import checkpoint_key, checkpoint_steps, read_checkpoint
 from swe_events.runs.history import earliest_state
 from swe_events.store import MissingObject, Store
-from swe_events.store.keys import manifest_key, numbered_keys
+from swe_events.store.keys import manifest_key
 from swe_events.streams import archive_format as layout
 from swe_events.streams.archive_format import ArchiveIndex, Commit
 from swe_events.streams.log_bounds import ORDER, LogBounds
@@ -166,8 +166,8 @@ class _Writer:
                 raise MissingObject(f"{self._store.url} has neither version 0 nor a whole checkpoint")
         except MissingObject as error:
             raise RunError(f"{error}; {_TRY_AGAIN}") from error
-        for key, version in numbered_keys(self._store, EVALUATIONS).items():
-            if layout.FILE.fullmatch(f"store/{key}") and version <= self._version:
+        for key in evaluation_keys(self._store, self._version):
+            if layout.FILE.fullmatch(f"store/{key}"):
                 self._copy(key)
 
     def _copy_payloads(self) -> int:

@@ -8,6 +8,7 @@ from swe_events.consumers import trainer
 from swe_events.errors import RunError, root_cause
 from swe_events.events import Costs, Trajectory, Verdict
 from swe_events.rl import schedule
+from swe_events.run_state.eval_episodes import read_episodes
 from swe_events.runs.forking import check_fork, copy_run
 from swe_events.store import open_store
 from swe_events.store.identity import claim_identity
@@ -17,7 +18,7 @@ from swe_events.trainer.replay.runner import replay
 from swe_events.weights.chain import read_manifest, write_version
 from swe_events.weights.tensor_file import WEIGHTS_FILE, map_tensors
 from swe_events.weights.tensors import Weights
-from tests.builders import group_events
+from tests.builders import group_events, record_evaluation
 from tests.consumers.driving import deliver, history, outcome
 from tests.harness import cli
 
@@ -145,12 +146,14 @@ async def test_fork_goes_on_exactly_as_its_origin_did(configure, undisturbed, tm
     fork = configure(f"name={origin.name}-fork", f"store.url={tmp_path / 'fork'}", "seed=1")
     claim_identity(open_store(fork), fork.name, "origin")
     open_store(origin).put("evals/notes.txt", b"not ours")
+    held_out = [record_evaluation(open_store(origin), version) for version in range(4)]
     with pytest.raises(RunError, match="cut off while it was copied"):
         await trainer.serve(fork)
     for _ in range(2):
         async with watch_run(origin) as source, join_run(fork, "fork", is_forking=True) as target:
             await copy_run(source, await check_fork(source, step), step, target)
     assert write_version(open_store(fork), step, tmp_path / "model").checksum() == undisturbed["versions"][step][1]
+    assert [task.to_bytes() for task in read_episodes(open_store(fork), None)] == [held_out[step].to_bytes()]
     await trained(fork, range(2 * step, 8))
     assert await outcome(fork) == undisturbed == await outcome(origin)
     assert [each.matches for each in (await replayed(fork, verify=True)).steps] == [True] * 4

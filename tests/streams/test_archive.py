@@ -14,6 +14,7 @@ from swe_events.config.loading import with_settings
 from swe_events.consumers import trainer
 from swe_events.errors import RunError
 from swe_events.events import Step, wire
+from swe_events.run_state.eval_episodes import read_episodes
 from swe_events.runs.checkpoint_index import checkpoint_steps, remove_checkpoints
 from swe_events.runs.folder import RunFolder
 from swe_events.runs.locating import reach_broker
@@ -23,7 +24,7 @@ from swe_events.streams import archiving, restoring, subscribe
 from swe_events.streams.archiving import write_archive
 from swe_events.streams.restoring import restore_archive
 from swe_events.weights.chain import write_version
-from tests.builders import assignment, group_events
+from tests.builders import assignment, group_events, record_evaluation
 from tests.consumers.driving import deliver
 from tests.consumers.test_replay import replayed
 from tests.harness import cli
@@ -75,6 +76,7 @@ async def test_run_on_s3_replays_from_its_archive_alone(make_kafka_config, on_s3
         *events, last = group_events(0, run_id=bus.run_id)
         await bus.publish(*events, last.model_copy(update={"completion": "x" * 10**6}), assignment(1, bus.run_id))
         bus.store.put("secrets/key", SECRET.encode())
+        held_out = record_evaluation(bus.store, 2)
     await deliver(config, [1, 2])
     await trainer.serve(config)
     written = json.loads(cli("archive", saved(config, home), "-o", tmp_path / "run.zip", "--json").stdout)
@@ -88,6 +90,7 @@ async def test_run_on_s3_replays_from_its_archive_alone(make_kafka_config, on_s3
     folder = (tmp_path / "restored").rename(tmp_path / "moved")
     async with reach_broker(folder, (), print) as live:
         assert live.store.url == str(folder / "store") and await whole_log(live) == original
+        assert [task.to_bytes() for task in read_episodes(open_store(live), 2)] == [held_out.to_bytes()]
         assert [each.matches for each in (await replayed(live, verify=True)).steps] == [True] * 3
         assert [each.matches for each in (await replayed(live, verify=True, first=3)).steps] == [True]
 
