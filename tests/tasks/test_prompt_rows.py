@@ -48,6 +48,7 @@ def test_rows_load_as_they_are_even_if_repeated(tmp_path, row):
         ("a.csv", CLEAN.encode("utf-16")),
         ("a.csv", "\n" + CLEAN.replace(",4\n", ",4,,\n\n,\n")),
         ("a.csv", 'prompt;answer\nWhat is 2 + 2;4\n"Say ""é"",\nplease";é'),
+        ("a.csv", 'prompt, answer\nWhat is 2 + 2, 4\n"Say ""é"",\nplease", "é"'),
         ("a.tsv", 'Prompt \tanswer\nWhat is 2 + 2\t4\n"Say ""é"",\nplease"\té'),
     ],
 )
@@ -68,6 +69,7 @@ def test_any_cell_comes_back(tmp_path_factory, cells):
     ("content", "message"),
     [
         (CLEAN + "One, two,3\n", "line 5: 3 cells under 2 columns"),
+        ("Sums\n" + CLEAN, r"line 2: 2 cells under 1 columns \(Sums\); name the columns in the first"),
         (CLEAN + '"Open,3\n', "line 5: not valid CSV"),
         (CLEAN + ",3\n", r'line 5: no "prompt" field \(found: answer\)'),
         ("prompt,Prompt\na,b\n", 'two columns are called "Prompt"'),

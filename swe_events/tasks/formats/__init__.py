@@ -46,7 +46,7 @@ def read_tasks(path: Path, *, need_tests: bool, allow_flaws: bool = False) -> li
     if not tasks and path.is_dir():
         raise RunError(f"{path} holds no folder with a task.toml; name a task file, or a folder of Harbor tasks")
     if not tasks:
-        raise RunError(f"{path} holds no tasks; write one JSON object a line, with id, prompt and tests")
+        raise RunError(f"{path} holds no tasks; write one a line, in JSON or CSV, with id, prompt and tests")
     listed = [task for task, _ in tasks.values()]
     tarballs.load_beside(path, listed)
     return listed

@@ -11,8 +11,10 @@ from swe_events.errors import RunError
 def csv_rows(path: Path, text: str, max_cell_characters: int) -> Iterator[tuple[str, dict[str, str | None]]]:
     """Yield each row's location and cells. An empty cell is None, and a blank line is skipped."""
     heading = text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t", key=heading.count)
+    is_spaced = f"{delimiter} " in heading  # Otherwise a cell's leading spaces may be its indentation.
     csv.field_size_limit(max_cell_characters)
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=heading.count), strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     columns: list[str] = []
     line = 1
     try:
@@ -25,7 +27,8 @@ def csv_rows(path: Path, text: str, max_cell_characters: int) -> Iterator[tuple[
                 columns = _column_names(place, cells)
             elif any(cells[len(columns) :]):
                 raise RunError(
-                    f"{place}: {len(cells)} cells under {len(columns)} columns; quote cells that hold commas"
+                    f"{place}: {len(cells)} cells under {len(columns)} columns ({', '.join(columns)[:200]}); "
+                    "name the columns in the first line, and quote cells that hold commas"
                 )
             else:
                 yield place, {column: cell or None for column, cell in zip(columns, cells, strict=False) if column}
