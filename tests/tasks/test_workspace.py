@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import anyio
@@ -13,8 +14,10 @@ import swe_events.tasks
 from swe_events.errors import RunError
 from swe_events.events.task import Task
 from swe_events.rollout.grading.rewards import grade_workspace, open_grader
+from swe_events.rollout.workspace import local_runtime
 from swe_events.rollout.workspace.changes import to_patch
 from swe_events.rollout.workspace.runtime import Access
+from swe_events.rollout.workspace.usage import folders_exceed
 from swe_events.rollout.workspace.workspace import open_workspace
 from swe_events.tasks.builtin.bug_fixes import bug_fix_tasks
 from swe_events.tasks.sandbox import SandboxError
@@ -99,7 +102,12 @@ async def test_background_process_over_a_limit_is_stopped_between_commands(works
     assert result.text() == "alive\n[all background processes were stopped: one used over 128 MiB of memory]\n"
 
 
-async def test_full_disk_takes_nothing_more_until_files_are_removed(workspace):
+async def test_full_disk_takes_nothing_more_until_files_are_removed(workspace, monkeypatch):
+    def on_a_busy_machine(*arguments):
+        time.sleep(0.2)
+        return folders_exceed(*arguments)
+
+    monkeypatch.setattr(local_runtime, "folders_exceed", on_a_busy_machine)
     await workspace.run("head -c 5M /dev/zero | tee a > b")
     assert "disk was full" in (await workspace.run("echo more > c")).text() and not await workspace.read("c")
     await workspace.run("rm a")

@@ -16,6 +16,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -276,15 +277,22 @@ class LocalRuntime(ShellRuntime):
         """Whether the disk limit is exceeded. A slow check is repeated seldom, to take a twentieth of the time."""
         started_at = time.monotonic()
         if force or started_at >= self.disk_check_due:
-
-            def check() -> bool:
-                allowed = (self.spec.config.workspace_disk_mb << 20) - unlinked_bytes - self.other_disk_bytes()
-                return folders_exceed(self.counted, allowed)
-
-            self._is_full = await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
-            taken_s = time.monotonic() - started_at
-            self.disk_check_due = started_at + (20 * taken_s if taken_s > _CHEAP_CHECK_S else 0)
+            check = partial(self._check_disk, unlinked_bytes)
+            self._is_full, cost_s = await anyio.to_thread.run_sync(check, abandon_on_cancel=True)
+            self.disk_check_due = started_at + (20 * cost_s if cost_s > _CHEAP_CHECK_S else 0)
         return self._is_full
+
+    def _check_disk(self, unlinked_bytes: int) -> tuple[bool, float]:
+        """Whether the disk limit is exceeded, and the seconds that it cost to find out.
+
+        The walk counts by its CPU time. By the clock, any walk on a busy machine would seem slow, and put off the next.
+        """
+        asked_at = time.monotonic()
+        allowed = (self.spec.config.workspace_disk_mb << 20) - unlinked_bytes - self.other_disk_bytes()
+        asking_s = time.monotonic() - asked_at
+        cpu_before_s = time.thread_time()
+        is_full = folders_exceed(self.counted, allowed)
+        return is_full, asking_s + time.thread_time() - cpu_before_s
 
 
 def _named_pipe(path: Path) -> Path:
