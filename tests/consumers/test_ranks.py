@@ -1,5 +1,6 @@
 """The trainer under `torchrun`, against the same trainer in one process."""
 
+import json
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -22,6 +23,7 @@ from swe_events.weights.rank_weights import allocate_rank_weights
 from swe_events.weights.tensors import TensorSpec, Weights
 from tests.builders import group_events
 from tests.consumers.driving import history
+from tests.consumers.test_repair import contents, damage
 from tests.harness import cli, eventually
 from tests.learning import ALONE, load_sharded_policy
 from tests.ranks import checkpoint_lines, launch_on, log_lines, rank_process, started
@@ -173,6 +175,19 @@ async def test_rank_that_is_killed_and_wiped_is_rebuilt_from_its_peer_and_the_ru
     config = configure("two", "trainer.mixed_precision=true", "trainer.checkpoint_share=1")
     await train_and_lose_a_rank(2, config, tmp_path)
     assert "All 4 versions match" in cli("replay", tmp_path / "live.toml", "--verify").stdout
+
+
+async def test_store_of_two_ranks_is_repaired_byte_for_byte(configure, tmp_path):
+    config, store = configure("two", "weights.snapshot_every=2"), tmp_path / "two"
+    await deliver(config)
+    await train_on(2, config, tmp_path)
+    before = contents(store)
+    for pattern in ("deltas/00000001/*", "snapshots/00000002/*", "manifests/00000003.json"):
+        damage(store, pattern, "deleted")
+    damage(store, "checkpoints/00000004/" + "?" * 32, "truncated")
+    repaired = json.loads(cli("store", "repair", tmp_path / "live.toml", "--json").stdout)["repaired"]
+    assert [each["kind"] for each in repaired] == ["delta", "snapshot", "manifest", "checkpoint"]
+    assert contents(store) == before
 
 
 async def test_expert_context_and_data_parallelism_together_survive_a_killed_rank(configure, tmp_path):
