@@ -27,11 +27,12 @@ from swe_events.engines.errors import (
     UnpublishedWeights,
 )
 from swe_events.engines.generation import Generation, GenerationRequest
-from swe_events.engines.http import cluster_client
+from swe_events.engines.http import ORDINARY_ROUTES, cluster_client
 from swe_events.errors import RunError, first_problem, one_line
 from swe_events.events import KeepSets, VersionSpan
 from swe_events.events.routing import ExpertIds, to_smallest_uint
 from swe_events.models.experts import ExpertShape
+from swe_events.service.admin_key import ENGINE_KEY
 from swe_events.weights.patch import JOB_STATE, Patches, PluginJob
 
 LOCAL_MARK = "swe_events_local_engine"
@@ -258,6 +259,8 @@ def translate_errors(url: str, *extra_errors: type[Exception]) -> Iterator[None]
 
 def check_status(response: httpx.Response, url: str, route: str) -> None:
     """Raise the matching error for any status other than 200."""
+    if response.status_code == 401 and route in ORDINARY_ROUTES:
+        raise RunError(f"engine {url} wants a key for sampling; set {ENGINE_KEY} to it (for SGLang, its --api-key)")
     if response.status_code in (401, 403):
         raise RunError(f"engine {url} refuses our admin key; set the same SGLANG_ADMIN_API_KEY for it and for us")
     if response.status_code == 400:

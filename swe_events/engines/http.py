@@ -9,7 +9,7 @@ from swe_events.service.admin_key import ENGINE_KEY, admin_key
 
 # Drop idle connections after 2 s. Servers close them after 5 s, which could break a request just being sent.
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
-_ORDINARY_ROUTES = ("/generate", "/model_info", "/server_info", "/ready")
+ORDINARY_ROUTES = ("/generate", "/model_info", "/server_info", "/ready")
 """SGLang takes only its `--api-key` on these, and not its admin key."""
 
 
@@ -47,7 +47,7 @@ def cluster_client(
     main_key = admin_key() if admin else engine_key
 
     def authorise(request: httpx.Request) -> httpx.Request:
-        key = engine_key if engine_key and request.url.path in _ORDINARY_ROUTES else main_key
+        key = engine_key if engine_key and request.url.path in ORDINARY_ROUTES else main_key
         if key:
             request.headers.setdefault("authorization", f"Bearer {key}")
         return request

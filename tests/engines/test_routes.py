@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from swe_events.engines.client import connect_engines
 from swe_events.engines.generation import GenerationRequest
+from swe_events.errors import RunError
 from tests.builders import SAMPLING
 from tests.harness import served_engine
 
@@ -205,3 +206,7 @@ async def test_with_an_engine_key_only_its_holders_sample(make_config, tiny_mode
         assert (await http.post("/pause_generation", headers={"authorization": "Bearer engine-key"})).status_code == 401
         async with connect_engines([client.url], 10, admin=False) as [worker]:
             assert await worker.version() == await client.version() == 0
+        monkeypatch.delenv("SWE_EVENTS_ENGINE_KEY")
+        async with connect_engines([client.url], 10, admin=False) as [worker]:
+            with pytest.raises(RunError, match="wants a key for sampling; set SWE_EVENTS_ENGINE_KEY"):
+                await worker.version()

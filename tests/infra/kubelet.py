@@ -54,9 +54,13 @@ class Pod:
         self.service = self.containers["service"]
 
     def probe(self, kind):
-        """What each container that has this probe answers, or None where nothing does."""
+        """Each probed container's HTTP status (200 for a command that succeeds), or None where nothing answers."""
         replies = []
         for container in (each for each in self.spec["containers"] if kind in each):
+            if command := container[kind].get("exec"):
+                failed = self.containers[container["name"]].execute(*command["command"]).returncode
+                replies.append(None if failed else 200)
+                continue
             get = container[kind]["httpGet"]
             [port] = [each["containerPort"] for each in container["ports"] if each["name"] == get["port"]]
             try:
@@ -96,8 +100,11 @@ class Pod:
                 environment[variable["name"]] = variable["value"]
             elif field := variable["valueFrom"].get("fieldRef"):
                 environment[variable["name"]] = self._fields[field["fieldPath"]]
-            elif secret := self._secret((reference := variable["valueFrom"]["secretKeyRef"])["name"], reference):
-                environment[variable["name"]] = secret[reference["key"]]
+            else:
+                reference = variable["valueFrom"]["secretKeyRef"]
+                secret = self._secret(reference["name"], reference)
+                if reference["key"] in secret or not reference.get("optional"):
+                    environment[variable["name"]] = secret[reference["key"]]
         return environment
 
     def _start(self, spec):

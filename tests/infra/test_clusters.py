@@ -15,7 +15,7 @@ from swe_events.config import load_config
 from swe_events.store import open_store
 from tests.bus.test_security import PASSWORD, secured  # noqa: F401
 from tests.contract.servers import CPU_ENVIRONMENT, PYTHON, needs_sglang
-from tests.infra.containers import Network
+from tests.infra.containers import PLAIN_HTTP, Network
 from tests.infra.kubelet import Cluster
 from tests.infra.tools import INFRA, add_option, render_kustomization
 
@@ -26,6 +26,7 @@ TINY_RUN = {
     **{"model.name": "/tiny", "tasks.file": "tasks.jsonl", "kafka.ca_file": "ca.pem", "kafka.task_partitions": 4},
     **{"trainer.batch_groups": 4, "trainer.learning_rate": 1e-3},
 }
+ENGINE_SECRETS = {"east": {"admin-key": "of-east", "engine-key": "for-sampling"}, "west": {"admin-key": "of-west"}}
 MODEL_VOLUME = """
 apiVersion: batch/v1
 kind: Job
@@ -62,7 +63,7 @@ def deploy(tmp_path, secured, on_s3, tiny_tasks):  # noqa: F811
             logins = {
                 "kafka": {"username": given["kafka.sasl_username"], "password": PASSWORD},
                 "store": {key: os.environ[key] for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")},
-            } | ({} if name == "trainer" else {"engines": {"admin-key": f"key-of-{name}"}})
+            } | ({} if name == "trainer" else {"engines": ENGINE_SECRETS[name]})
             yield Cluster(network, render_kustomization(folder / "clusters" / name), logins, {"tiny": model})
 
     return deploy
@@ -72,6 +73,10 @@ def status_at(network, version, controllers, feeder):
     last = f'"version": {version}, "checksum"'
     network.wait_until(lambda: all(last in pod.service.log.read_text() for pod in controllers))
     return json.loads(feeder.service.execute("swe-events", "status", "/etc/swe-events/services.toml", "--json").stdout)
+
+
+def status_without_a_key(engine_pod):
+    return PLAIN_HTTP.get(f"http://{engine_pod.address}:30000/model_info").status_code
 
 
 def test_trainer_and_two_rollout_clusters_train_and_end_on_the_same_weights(tmp_path, deploy, tiny_model):
@@ -89,6 +94,7 @@ def test_trainer_and_two_rollout_clusters_train_and_end_on_the_same_weights(tmp_
         network.wait_until(trainer.is_ready)
         engines = [each.start("engines") for each in rollouts]
         network.wait_until(lambda: all(pod.is_ready() for pod in [*engines, *controllers, *workers, monitor]))
+        assert [status_without_a_key(pod) for pod in engines] == [401, 200]
         doctors = [each.start("doctor").service for each in (home, rollouts[0])]
         feeder = home.start("feeder")
         network.wait_until(feeder.is_ready)
@@ -112,7 +118,7 @@ def on_cpu_sglang():
     flags += ["--context-length=2048", "--max-total-tokens=8192"]
     variables = CPU_ENVIRONMENT | {"SGLANG_USE_CPU_ENGINE": "1", "SGLANG_HOST_IP": "127.0.0.1"}
     engine = "/spec/template/spec/containers/1"
-    changes = [{"op": "replace", "path": f"{engine}/args/0", "value": PYTHON}]
+    changes = [{"op": "replace", "path": f"{engine}/args/3", "value": PYTHON}]
     changes += [{"op": "add", "path": f"{engine}/args/-", "value": flag} for flag in flags]
     changes += [
         {"op": "add", "path": f"{engine}/env/-", "value": {"name": k, "value": v}} for k, v in variables.items()
@@ -136,6 +142,7 @@ def test_real_sglang_serves_a_trainer_on_two_machines_that_is_deleted_midway(tmp
         machines = [home.start("trainer", index) for index in range(2)]
         engines, controller, workers = map(east.start, ["engines", "controller", "workers"])
         network.wait_until(lambda: all(pod.is_ready() for pod in [*machines, engines, controller, workers]))
+        assert status_without_a_key(engines) == 401
         doctor = east.start("doctor").service
         network.wait_until(lambda: doctor.exit_code == 0)
         assert "keep-sets, experts and versions" in doctor.log.read_text()

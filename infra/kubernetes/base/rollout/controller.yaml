@@ -17,6 +17,8 @@ spec:
           env:
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             - {name: SGLANG_ADMIN_API_KEY, valueFrom: {secretKeyRef: {name: engines, key: admin-key}}}
+            - name: SWE_EVENTS_ENGINE_KEY
+              valueFrom: {secretKeyRef: {name: engines, key: engine-key, optional: true}}
           ports: [{name: health, containerPort: 8700}]
           startupProbe: {httpGet: {path: /livez, port: health}, periodSeconds: 2, failureThreshold: 60}
           livenessProbe: {httpGet: {path: /livez, port: health}, timeoutSeconds: 5, failureThreshold: 12}

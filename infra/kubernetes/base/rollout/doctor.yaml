@@ -16,5 +16,7 @@ spec:
           args: [swe-events, doctor, /etc/swe-events/services.toml, "--only=broker,store,engines,sandbox"]
           env:
             - {name: SGLANG_ADMIN_API_KEY, valueFrom: {secretKeyRef: {name: engines, key: admin-key}}}
+            - name: SWE_EVENTS_ENGINE_KEY
+              valueFrom: {secretKeyRef: {name: engines, key: engine-key, optional: true}}
           resources:
             requests: {cpu: 500m, memory: 1Gi}

@@ -48,6 +48,8 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: SGLANG_ADMIN_API_KEY, valueFrom: {secretKeyRef: {name: engines, key: admin-key}}}
+            - name: SWE_EVENTS_ENGINE_KEY
+              valueFrom: {secretKeyRef: {name: engines, key: engine-key, optional: true}}
           ports: [{name: health, containerPort: 8700}, {name: node, containerPort: 30100}]
           startupProbe: {httpGet: {path: /livez, port: health}, periodSeconds: 2, failureThreshold: 60}
           livenessProbe: {httpGet: {path: /livez, port: health}, timeoutSeconds: 5, failureThreshold: 12}
@@ -59,6 +61,10 @@ spec:
         - name: engine
           image: swe-events-sglang
           args:
+            # SGLang takes the key for sampling only as a flag. If the secret has none, it is empty, and sampling is open.
+            - sh
+            - -c
+            - exec "$0" "$@" --api-key="$SWE_EVENTS_ENGINE_KEY"
             - python3
             - -m
             - sglang.launch_server
@@ -72,11 +78,23 @@ spec:
             - --enable-return-routed-experts
             - --disable-shared-experts-fusion
           env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: SGLANG_ADMIN_API_KEY, valueFrom: {secretKeyRef: {name: engines, key: admin-key}}}
+            - name: SWE_EVENTS_ENGINE_KEY
+              valueFrom: {secretKeyRef: {name: engines, key: engine-key, optional: true}}
           ports: [{name: engine, containerPort: 30000}]
           # Not /ready or /health: both fail in a pause, and a pod that left the Service would never be told to go on.
-          startupProbe: {httpGet: {path: /model_info, port: engine}, timeoutSeconds: 5, failureThreshold: 360}
-          livenessProbe: {httpGet: {path: /model_info, port: engine}, timeoutSeconds: 10, failureThreshold: 12}
+          # Not httpGet, which cannot send a secret.
+          startupProbe:
+            exec:
+              command: [sh, -c, 'curl -fsS -H "Authorization: Bearer $SWE_EVENTS_ENGINE_KEY" "$POD_IP:30000/model_info"']
+            timeoutSeconds: 5
+            failureThreshold: 360
+          livenessProbe:
+            exec:
+              command: [sh, -c, 'curl -fsS -H "Authorization: Bearer $SWE_EVENTS_ENGINE_KEY" "$POD_IP:30000/model_info"']
+            timeoutSeconds: 10
+            failureThreshold: 12
           resources:
             requests: {cpu: 8, memory: 32Gi}
             limits: {nvidia.com/gpu: 2}

@@ -15,6 +15,9 @@ spec:
       containers:
         - name: service
           args: [swe-events, rollout, /etc/swe-events/services.toml]
+          env:
+            - name: SWE_EVENTS_ENGINE_KEY
+              valueFrom: {secretKeyRef: {name: engines, key: engine-key, optional: true}}
           ports: [{name: health, containerPort: 8700}]
           startupProbe: {httpGet: {path: /livez, port: health}, periodSeconds: 2, failureThreshold: 60}
           livenessProbe: {httpGet: {path: /livez, port: health}, timeoutSeconds: 5, failureThreshold: 12}
