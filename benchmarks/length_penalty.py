@@ -31,14 +31,13 @@ NAMES, HELD_OUT_NAMES, TEST_EPISODES = "abcdefghijklmnop", "qrst", {"easy": 64, 
 SETTINGS = [
     *("steps=125", "trainer.batch_groups=4", "trainer.learning_rate=1e-4", "trainer.max_staleness=0"),
     *("sampling.group_size=16", "sampling.max_new_tokens=3", "sampling.top_p=1"),
-    *("length_penalty.token_cost=0", "length_penalty.turn_cost=1", "length_penalty.min_pass_rate=0.95"),
+    *("length_penalty.token_cost=0", "length_penalty.turn_cost=1"),
 ]
-ARMS = {
-    "None": [],
-    "Alternating": ["length_penalty.mode=alternating"],
-    "Constant": ["length_penalty.mode=constant"],
-    "Alternating, default budgets": ["length_penalty.mode=alternating", "length_penalty.min_pass_rate=0.5"],
-    "Constant, default budgets": ["length_penalty.mode=constant", "length_penalty.min_pass_rate=0.5"],
+TUNINGS = ("weight=0.15", "weight=0.3", "weight=0.5", "min_pass_rate=0.95")
+ARMS = {"none": []} | {
+    f"{mode} {tuning}": [f"length_penalty.mode={mode}", f"length_penalty.{tuning}"]
+    for tuning in TUNINGS
+    for mode in ("alternating", "constant")
 }
 
 
@@ -131,17 +130,18 @@ def main() -> None:
     write_text(given.folder / "tasks.jsonl", "".join(json.dumps(task.model_dump()) + "\n" for task in tasks))
     inputs = [f"model.name={model}", f"tasks.file={given.folder / 'tasks.jsonl'}"]
     common = [*SETTINGS, *inputs, "tasks.reward=benchmarks.length_penalty:unused_reward"]
+    labels = given.arm or list(ARMS)
+    arms = [[*common, *ARMS[label], *given.set, f"seed={seed}"] for label in labels for seed in given.seeds]
+    results = iter(run_arms(train, arms, given.folder))
     print("| Penalty | Hard: pass rate, by seed | Mean | Turns | Easy: pass rate | Turns | Turns, all tasks |")
-    for label in given.arm or ARMS:
-        arms = [[*common, *ARMS[label], *given.set, f"seed={seed}"] for seed in given.seeds]
-        runs = run_arms(train, arms, given.folder)
+    for label in labels:
+        runs = [next(results) for _ in given.seeds]
         mean = {name: statistics.fmean(run[name] for run in runs) for name in runs[0] if name != "overrides"}
         by_seed = ", ".join(f"{100 * run['hard pass rate']:.1f}" for run in runs)
         print(
             f"| {label} | {by_seed} | {mean['hard pass rate']:.1%} | {mean['hard turns']:.2f} "
             f"| {mean['easy pass rate']:.1%} | {mean['easy turns']:.2f} "
-            f"| {(mean['hard turns'] + mean['easy turns']) / 2:.2f} |",
-            flush=True,
+            f"| {(mean['hard turns'] + mean['easy turns']) / 2:.2f} |"
         )
 
 
