@@ -46,6 +46,11 @@ SEARCHES = {
     "a rare word": {"text": "word19999"},
     "a word in all, by reward": {"text": "return", "sort": "reward"},
 }
+# Playwright's own wait looks only every half second, after its first few tries.
+WAIT_UNTIL_SHOWN = """async (selector) => {
+    while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+    await new Promise(requestAnimationFrame);
+}"""
 
 
 def in_segments(trajectory: Trajectory, count: int) -> Trajectory:
@@ -106,13 +111,13 @@ def later_start(config_file: Path) -> str:
         started, times = time.monotonic(), {}
         with monitor_of(config_file) as (url, monitor):
             page.goto(url)
-            page.locator("#reward canvas").wait_for()
+            page.evaluate(WAIT_UNTIL_SHOWN, "#reward canvas")
             times["curves"] = time.monotonic() - started
             page.locator("#reward .u-over").click()
-            page.locator("[data-episode]").first.wait_for()
+            page.evaluate(WAIT_UNTIL_SHOWN, "[data-episode]")
             times["a step"] = time.monotonic() - started
             page.locator("[data-episode]").first.click()
-            page.locator(".token.sampled").first.wait_for()
+            page.evaluate(WAIT_UNTIL_SHOWN, ".token.sampled")
             times["a token"] = time.monotonic() - started
             for name, search in SEARCHES.items():
                 times[name] = httpx.get(f"{url}/api/search", params=search).raise_for_status().elapsed.total_seconds()

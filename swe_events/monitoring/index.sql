@@ -10,6 +10,7 @@ CREATE TABLE masks (id TEXT PRIMARY KEY, offset INTEGER) WITHOUT ROWID;
 
 -- `serial` rises with every change, so a reader can ask for what is new.
 CREATE TABLE points (serial INTEGER PRIMARY KEY AUTOINCREMENT, curve TEXT, step INTEGER, value REAL, UNIQUE (curve, step));
+CREATE INDEX points_by_curve ON points (curve, step, value);
 
 CREATE TABLE incidents (id TEXT UNIQUE, at REAL, service TEXT, kind TEXT, detail TEXT);
 CREATE INDEX incidents_by_time ON incidents (at);

@@ -140,14 +140,19 @@ def curves_serial(db: Connection) -> int:
 def curves(db: Connection) -> dict[str, list[tuple[int, float]]]:
     """Each curve's points. Of a long one, only the lowest and highest in each range of steps, so that spikes show."""
     [last] = db.execute("SELECT coalesce(max(step), 0) FROM steps").fetchone()
-    width = 1 + last // _MAX_BUCKETS
-    query = """
-        SELECT curve, step, min(value) FROM points GROUP BY curve, step / ?1
-        UNION SELECT curve, step, max(value) FROM points GROUP BY curve, step / ?1
-        UNION SELECT curve, max(step), value FROM points GROUP BY curve
-        ORDER BY 1, 2"""
+    # Reading each range from `points_by_curve` takes a third of the time of grouping, which sorts every point.
+    in_range = "SELECT serial FROM points WHERE curve = newest.curve AND step >= first AND step < first + :width"
+    query = f"""
+        WITH RECURSIVE ranges (first) AS (SELECT 0 UNION SELECT first + :width FROM ranges LIMIT {_MAX_BUCKETS + 1}),
+        newest AS (SELECT curve, max(step), serial FROM points GROUP BY curve),
+        shown AS (
+            SELECT ({in_range} ORDER BY value LIMIT 1) FROM newest, ranges
+            UNION SELECT ({in_range} ORDER BY value DESC LIMIT 1) FROM newest, ranges
+            UNION SELECT serial FROM newest
+        )
+        SELECT curve, step, value FROM points WHERE serial IN shown ORDER BY curve, step"""
     by_curve = defaultdict(list)
-    for curve, step, value in db.execute(query, (width,)):
+    for curve, step, value in db.execute(query, {"width": 1 + last // _MAX_BUCKETS}):
         by_curve[curve].append((step, value))
     return by_curve
 

@@ -1,6 +1,7 @@
 """Searching the index, against the same filters in plain Python."""
 
 import random
+from itertools import groupby
 
 import pytest
 from hypothesis import given
@@ -59,3 +60,16 @@ def test_any_text_is_only_text(indexed, text):
 
 def test_ledger_counts_each_episode_once_whether_its_fate_came_before_or_after_it(indexed):
     assert queries.ledger(indexed[0]) == {"produced": 40, "trained": 8, "dropped": {"stale": 1}, "waiting": 31}
+
+
+@pytest.mark.parametrize("steps", [599, 600, 1799])
+def test_long_curve_keeps_its_last_point_and_the_extremes_of_each_range(tmp_path, steps):
+    rng, story = random.Random(steps), Story()
+    rewards = {step: rng.random() for step in range(1, steps + 1)}
+    with open_index(tmp_path, "run") as index:
+        for event in [*story.start(), *(event for reward in rewards.values() for event in story.take(reward=reward))]:
+            index.add(event, 0)
+        shown = queries.curves(index.db)["reward"]
+    ranges = [list(part) for _, part in groupby(rewards, lambda step: step // (1 + steps // 600))]
+    kept = {pick(part, key=rewards.get) for part in ranges for pick in (min, max)} | {steps}
+    assert shown == [(step, rewards[step]) for step in sorted(kept)]

@@ -6,6 +6,9 @@ import { number } from "./format.js";
 import { ask, link } from "./place.js";
 
 const POLL_MS = 1000;
+// A monitor that has just started finds its run within moments, so a new page asks again sooner.
+const FIRST_POLLS_MS = 100;
+const STARTING_MS = 5000;
 // A long run's curves take a while to fetch, so they get at most this share of the time.
 const CURVES_SHARE = 0.1;
 
@@ -19,7 +22,8 @@ async function poll() {
     const gone = known.isFinished ? "The run has finished, and its monitor has stopped." : "The monitor does not answer.";
     update(byId("notices"), notice(error.status === 401 ? error.message : `${gone} To see it again: swe-events monitor RUN`));
   }
-  setTimeout(poll, POLL_MS);
+  const isStarting = !known.runId && performance.now() < STARTING_MS;
+  setTimeout(poll, isStarting ? FIRST_POLLS_MS : POLL_MS);
 }
 
 async function show({ run, problems, curves }) {
