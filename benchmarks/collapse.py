@@ -25,7 +25,8 @@ from swe_events.tasks.splits import load_tasks
 EVALUATIONS, SAMPLES = 4, 8
 SAMPLERS = {"plain": 1.0, "top-p": 0.95}
 SETTINGS = [
-    *("steps=240", "trainer.batch_groups=4", "trainer.learning_rate=1e-3", "trainer.max_staleness=8"),
+    *("steps=960", "trainer.batch_groups=4", "trainer.learning_rate=5e-4", "trainer.max_staleness=8"),
+    *("model.quantization=nvfp4", "trainer.quantization_aware=false"),
     *("sampling.top_k=4096", "sampling.max_new_tokens=32"),
 ]
 ARMS = {
