@@ -26,6 +26,12 @@ _JAVA_OPTIONS = [
     *("-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
     *("-Djava.net.preferIPv4Stack=true", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"),
 ]
+# On a full disk, a write to a memory-mapped index faults. Kafka would stay up, and refuse that partition's records for
+# good. So the JVM exits instead, and Kafka rebuilds the index when it is started again.
+_EXIT_ON_INDEX_FAULT = [
+    *("-XX:+UnlockDiagnosticVMOptions", "-XX:-CreateCoredumpOnCrash", "-XX:+SuppressFatalErrorMessage"),
+    *("-XX:AbortVMOnException=java.lang.InternalError", "-XX:AbortVMOnExceptionMessage=unsafe memory access"),
+]
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ async def start_broker(
     jars = await anyio.to_thread.run_sync(kafka_jars, maven_mirror, say, abandon_on_cancel=True)
     classpath = ":".join(map(str, jars))
     java = await anyio.to_thread.run_sync(find_java, say, abandon_on_cancel=True)
-    command = [str(java), *_JAVA_OPTIONS, "-cp", classpath]
+    command = [str(java), *_JAVA_OPTIONS, *_EXIT_ON_INDEX_FAULT, "-cp", classpath]
     home = folder.resolve() / "kafka"
     port, controller_port = free_ports(2)
     properties = home / "broker.properties"
