@@ -62,14 +62,14 @@ def group_events(group, rewards=(1.0, 0.0), **options):
     return [event for events in episodes for event in events]
 
 
-def record_evaluation(store, version):
-    """Store an evaluation of one held-out task, whose two episodes pass and fail. Returns that task's document."""
+def record_evaluation(store, version, events=None):
+    """Store an evaluation of one held-out task, with the episodes of a group's `events`. Returns that task."""
     key = f"evals/{version:08d}-{0:016d}.json"
-    episodes = group_events(0, run_id="eval")[1::2]
+    episodes = [event for event in events or group_events(0, run_id="eval") if isinstance(event, Trajectory)]
     task = TaskEpisodes(version=version, task_id="kept", split="held_out", prompt="Say.", episodes=episodes)
     write_episodes(store, key, [task])
-    rates = {"tasks": 1, "pass_rate": 0, "low": 0, "high": 0.793, "greedy_pass_rate": 1, "ungraded": 0}
-    store.put(key, Evaluation(**rates, version=version, samples=1, unseen=None).to_bytes())
+    rates = {"tasks": 1, "pass_rate": 1, "low": 0.207, "high": 1, "greedy_pass_rate": 1, "ungraded": 0}
+    store.put(key, Evaluation(**rates, version=version, samples=2, unseen=None).to_bytes())
     return task
 
 

@@ -12,10 +12,8 @@ from swe_events.bus import join_run
 from swe_events.config.loading import to_toml
 from swe_events.events import Costs, Dropped, Verdict
 from swe_events.events.episodes import Turn
-from swe_events.run_state.eval_episodes import TaskEpisodes, write_episodes
-from swe_events.run_state.evaluations import Evaluation
 from tests.browser import CHROMIUM, open_page
-from tests.builders import group_events
+from tests.builders import group_events, record_evaluation
 from tests.story import Story
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -45,14 +43,7 @@ async def tell(config, story=None, steps=0, more=lambda story: []):
                 events += [*episodes_of(group, bus.run_id), Dropped(run_id=bus.run_id, epoch=0, **drop)]
             events += story.take(reward_by_set={"a": 0.25, "b": 0.75})
         await bus.publish(*events, *more(story))
-        rates = {"tasks": 1, "pass_rate": 1, "low": 0.207, "high": 1, "greedy_pass_rate": 1, "ungraded": 0}
-        key, held_out = f"evals/{2:08d}-{0:016d}.json", list(episodes_of(9, "eval"))[1::2]
-        write_episodes(
-            bus.store,
-            key,
-            [TaskEpisodes(version=2, task_id="kept", split="held_out", prompt="Say.", episodes=held_out)],
-        )
-        bus.store.put(key, Evaluation(**rates, version=2, samples=2, unseen=None).to_bytes())
+        record_evaluation(bus.store, 2, episodes_of(9, "eval"))
         return story
 
 
