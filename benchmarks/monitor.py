@@ -48,7 +48,11 @@ SEARCHES = {
 }
 # Playwright's own wait looks only every half second, after its first few tries.
 WAIT_UNTIL_SHOWN = """async (selector) => {
-    while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+    const deadline = performance.now() + 30_000;
+    while (!document.querySelector(selector)) {
+        if (performance.now() > deadline) throw new Error(`${selector} was not shown within 30 s`);
+        await new Promise(requestAnimationFrame);
+    }
     await new Promise(requestAnimationFrame);
 }"""
 
